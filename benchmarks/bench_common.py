@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from bench_short import parse_with_short_form
 
-from megatron_pp.device.accelerator import backend_for, calm_socket_threads, device_name, select_device
+from megatron_pp.device.accelerator import backend_for, deprioritize_gloo_threads, device_name, select_device
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.linear.matmul import CPU_MULTIPLIES_BF16
 
@@ -159,7 +159,7 @@ def _serve_rank(
     try:
         _join_group(rank, size, store)
         served = build(*args)
-        calm_socket_threads()  # our models do, so the peers get it too
+        deprioritize_gloo_threads()  # our models do, so the peers get it too
         pipe.send((None, None))
         while request := _next_request(pipe):
             dist.barrier()

@@ -21,7 +21,7 @@ from megatron_pp.train.startup.reference_model import frozen_reference, keeps_a_
 from megatron_pp.train.startup.run_data import open_named_sets, open_run_data
 from megatron_pp.train.startup.run_model import ModelBuilder
 from megatron_pp.train.startup.start import find_start
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from megatron_pp.train.state.job import open_job
 
 
@@ -39,7 +39,7 @@ def train(experiment: Experiment, *, callbacks: Sequence[Callback] = ()) -> Pack
     On a signal, or when the time budget is used up, it saves a checkpoint and raises TrainingStopped (KeyboardInterrupt
     for Ctrl-C). On a rank that `parallel.auto` leaves idle, it waits for the others and then raises SystemExit(0).
     """
-    requested = Asked(experiment)
+    requested = RequestedExperiment(experiment)
     may_idle = not dist.is_initialized()
     exp, starting_points = prepare_run(requested, current_place().world_size)
     with JobLayout(exp, may_idle) as layout, open_job(exp) as job, layout.handling_oom(job):

@@ -89,7 +89,7 @@ class Outline:
         left_out = set(cfg.mtp_layers) - set(family.stored_mtp_layers(cfg))
         return {name: shape for name, shape in shapes.items() if layer_of(name) not in left_out}
 
-    def predicts_ahead(self, name: str) -> bool:
+    def is_in_mtp_layer(self, name: str) -> bool:
         """Returns whether a parameter or buffer is in a multi-token prediction layer."""
         return layer_of(name) in self.cfg.mtp_layers
 
@@ -121,12 +121,12 @@ class Outline:
         """Returns views of whole parameters, divided and named as in Hugging Face files."""
         return {part.name: part.of(tensor) for name, tensor in weights.items() for part in self.stored_tensors(name)}
 
-    def can_cut(self, number: int) -> bool:
+    def can_end_stage_inside(self, number: int) -> bool:
         """Returns whether a stage may end between this layer's two sublayers."""
         return isinstance(self._layers[number], Block)
 
     @functools.cached_property
-    def halved(self) -> "Outline":
+    def by_sublayer(self) -> "Outline":
         """Returns an outline whose `per_layer` lists sublayers. A layer that has none counts wholly as its first."""
         with torch.device("meta"):
             of_kind = {

@@ -155,7 +155,7 @@ class PackedModel:
             base_model = base._model if base else None
             self._model = model = RankModel(outline, layout, mesh, kernels, bool(optim_cfg), base_model, kind)
             to_load = set() if has_new_base and not cfg.pretrained else model.names_without_adapters
-            to_load = {name for name in to_load if not outline.predicts_ahead(name)}  # files may lack the MTP layers
+            to_load = {name for name in to_load if not outline.is_in_mtp_layer(name)}  # files may lack the MTP layers
             model.initialize(model.parameters.keys() - to_load, seed)
             if optim_cfg is not None:
                 gradients_class = ShardedGradients if cfg.parallel.zero > 1 else DataParallel
@@ -346,7 +346,7 @@ class PackedModel:
 
         Any adapter is merged in. Every rank must take all of them, and train nothing meanwhile.
         """
-        return self._files.whole_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype), self._files.assets)
+        return self._files.full_weights.exported(to_dtype(dtype or self.model_cfg.params_dtype), self._files.assets)
 
     def offload_model(self) -> None:
         """Moves the weights to host memory, a shared base included, and frees empty gradient buffers."""

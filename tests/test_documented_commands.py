@@ -27,7 +27,7 @@ from megatron_pp import load_recipe
 from megatron_pp.cli import parse
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.train.startup.default_folder import default_folder
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from tests.doc_commands import (
     HAVE_THEIR_OWN_TESTS,
     NO_MONITORING,
@@ -343,4 +343,6 @@ def test_commands_are_found_in_blocks_tables_and_prose():
 
 def test_the_readme_names_the_folder_that_the_quick_start_gets(monkeypatch):
     monkeypatch.setattr("sys.argv", ["recipes/tiny.py"])
-    assert default_folder(Asked(apply_overrides(load_recipe("tiny"), ["pp=2"]))) == Path(QUICK_START_FOLDER)
+    assert default_folder(RequestedExperiment(apply_overrides(load_recipe("tiny"), ["pp=2"]))) == Path(
+        QUICK_START_FOLDER
+    )

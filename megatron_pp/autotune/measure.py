@@ -57,7 +57,7 @@ def try_candidate(operation: str, candidate: Candidate, problem: Problem, timer:
         if kernel is None:  # this row turns the operation off, so there is nothing to try
             return Outcome(None, 0.0)
         with torch.inference_mode(False), torch.no_grad():  # a check needs autograd, whatever mode its caller is in
-            for case in entry.trial(problem):
+            for case in entry.check_cases(problem):
                 run = case.prepare(kernel)
                 found = run()
                 for result, exact in case.exact().items():

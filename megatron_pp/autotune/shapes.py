@@ -11,7 +11,7 @@ from megatron_pp.kernels.problem import Shapes
 from megatron_pp.model.mixers.attention_core import AttentionCore
 from megatron_pp.model.mixers.delta_core import DeltaCore
 from megatron_pp.model.modules.layers import GroupedLinear, Linear, RMSNorm
-from megatron_pp.model.moe.expert_matmuls import adapters_drop, fused_matmuls, grouped_matmuls
+from megatron_pp.model.moe.expert_matmuls import adapters_have_dropout, fused_matmuls, grouped_matmuls
 from megatron_pp.model.moe.experts import Experts
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.model_parallel.tensor_parallel import shard_tensors
@@ -43,7 +43,7 @@ def shapes_of(
 
     cores = [module for module in blocks.modules() if isinstance(module, AttentionCore)]
     experts = [module for module in blocks.modules() if isinstance(module, Experts)]
-    is_fused = _fuses_experts(cfg, mesh.device) and not any(map(adapters_drop, experts))
+    is_fused = _fuses_experts(cfg, mesh.device) and not any(map(adapters_have_dropout, experts))
     grouped = (shapes for each in experts for shapes in grouped_matmuls(each, is_fused, cfg.fp8).values())
     fused = (fused_matmuls(each) for each in experts if is_fused)
     delta_cores = [module for module in blocks.modules() if isinstance(module, DeltaCore)]

@@ -17,7 +17,7 @@ from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import DataConfig
 from megatron_pp.config.model import PRETRAINED_KEY
 from megatron_pp.data.loader.loader_state import LoaderState
-from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
+from megatron_pp.data.sft.default_template import DefaultFormat, format_for_both
 from megatron_pp.data.tokenize.recorded_tokenizer import records_of
 from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, Tokenizer
 from megatron_pp.data.tokenize.tokenizer_loading import has_tokenizer, tokenizer_files
@@ -103,11 +103,11 @@ class Assets:
             return assets._with_base_record(msgspec.structs.replace(record, tokenizer=tokenizer.fingerprint))
         return assets
 
-    def own_chat_format(self) -> OwnFormat | None:
+    def own_chat_format(self) -> DefaultFormat | None:
         """Returns the built-in chat format that the model was trained on, if any."""
-        return msgspec.json.decode(self.files.get(_OWN_FORMAT_FILE, b"null"), type=OwnFormat | None)
+        return msgspec.json.decode(self.files.get(_OWN_FORMAT_FILE, b"null"), type=DefaultFormat | None)
 
-    def with_own_chat_format(self, own_format: OwnFormat | None) -> "Assets":
+    def with_own_chat_format(self, own_format: DefaultFormat | None) -> "Assets":
         """Returns these assets with a chat format that covers both `own_format` and that of earlier training."""
         both = format_for_both(self.own_chat_format(), own_format)
         return replace(self, files=self.files | {_OWN_FORMAT_FILE: msgspec.json.encode(both)}) if both else self

@@ -54,7 +54,7 @@ class ModelFiles:
         self._state = ModelState(model, optimizer, mesh)
         self.saver = Saver(mesh)
         self._frozen_base = FrozenBase(self._state, self.saver, mesh)
-        self.whole_weights = FullWeights(model, self._state, mesh)
+        self.full_weights = FullWeights(model, self._state, mesh)
         self.assets = assets
         """The files that this model's checkpoints hold besides tensors. Only rank 0 has them."""
         self._tower = TowerAdapter()  # only rank 0 has its tensors
@@ -130,7 +130,7 @@ class ModelFiles:
         """Gathers the LoRA adapter on rank 0, which writes it in `lora.save_format`."""
         dtype = self._lora("save_adapter").save_dtype or self._model.outline.cfg.params_dtype
         fingerprint = self._state.base_fingerprint()
-        weights = self.whole_weights.adapter(to_dtype(dtype))
+        weights = self.full_weights.adapter(to_dtype(dtype))
 
         def write() -> None:
             write_adapter(folder, weights, self._model.outline, self._saved_layout(), self._tower, fingerprint, dtype)

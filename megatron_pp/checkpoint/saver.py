@@ -225,7 +225,7 @@ class Saver:
             return msgspec.structs.replace(failures[0], from_all=len(failures) == len(reports)) if failures else None
 
         try:
-            failure = self._channel.ask_first(attempt(on_each), answer)
+            failure = self._channel.ask_rank_0(attempt(on_each), answer)
         except dist.DistError as error:
             raise CheckpointError(
                 f"cannot save {folder}, as a rank did not answer ({str(error).splitlines()[0]})",

@@ -85,7 +85,7 @@ def _model_cfg(args: argparse.Namespace, folder: MegatronFolder, saved: SavedArg
     cfg = resolve_model(apply_overrides(Experiment(model_cfg=_as_config(settings)), args.overrides).model_cfg)
     if not saved_settings and not has_config_or_recipe:
         require_keys(folder.path, cfg, _keys_set_by(args.overrides))
-    require_arguments(folder.path, saved, cfg, is_whole=has_config_or_recipe)
+    require_arguments(folder.path, saved, cfg, is_fully_described=has_config_or_recipe)
     if not saved_settings:
         require_megatrons_function(saved, cfg)
     if saved_settings and (

@@ -26,7 +26,7 @@ from megatron_pp.plan.report import describe_layout, describe_search
 from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
 from megatron_pp.train.startup.starting_points import StartingPoints
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 
 _LAYOUTS_SHOWN = 5
 
@@ -81,7 +81,7 @@ def _hardware(args: argparse.Namespace, ranks: int, is_auto: bool) -> Hardware:
 
 def _resolved(experiment: Experiment, ranks: int) -> Experiment:
     """Returns the experiment resolved and checked for `ranks` ranks, with a vocabulary size found without the data."""
-    asked = Asked(experiment)
+    asked = RequestedExperiment(experiment)
     found = StartingPoints(asked.exp, asked.output_dir, "look").peek()
     cfg = asked.exp.model_cfg
     if found.missing_parent and not (cfg.pretrained or any(is_set(cfg, size) for size in SIZE_KEYS)):

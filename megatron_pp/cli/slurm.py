@@ -52,7 +52,7 @@ from megatron_pp.launch.slurm.options import (
     words_of,
 )
 from megatron_pp.launch.slurm.setup_lines import setup_script
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from megatron_pp.utils.urls import argument_without_credentials
 
 logger = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ def _check_recipe(args: argparse.Namespace, asked: Experiment, counts: range, pr
     is_elastic = len(counts) > 1
     is_auto = asked.model_cfg.parallel.auto
     warnings: list[str] = []
-    for_every_count = Asked(asked)  # it is shared, so that the recipe's files are read only once
+    for_every_count = RequestedExperiment(asked)  # it is shared, so that the recipe's files are read only once
 
     def check(ranks: int) -> Preflight:
         with as_if_run(find_recipe(args.recipe), args.overrides):  # so that it finds the run which the job resumes

@@ -164,7 +164,7 @@ def reuse_host_memory(device: torch.device) -> None:
         libc.mallopt(m_trim_threshold, 1 << 30)
 
 
-def calm_socket_threads() -> None:
+def deprioritize_gloo_threads() -> None:
     """Stops gloo's socket threads from preempting a rank as they wake.
 
     When every core is busy, a waking socket thread would interrupt the thread that holds the lock it needs, and then

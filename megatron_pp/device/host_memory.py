@@ -72,7 +72,7 @@ def host_buffer(elements: int, dtype: torch.dtype, device: torch.device, pinned:
         ) from error
 
 
-class Copies:
+class AsyncCopies:
     """A handle for asynchronous copies between a device and the host.
 
     Their tensors must not be read or changed until `finish` or `finish_on_host` has been called.
@@ -98,18 +98,18 @@ class Copies:
             self._event.synchronize()
 
 
-class CopyLane:
+class CopyStream:
     """A queue of copies in one direction, device to host or host to device. On a GPU it has its own CUDA stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def start(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copies:
+    def start(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> AsyncCopies:
         """Starts a copy for each (target, source) pair. They run after all work that is queued on the device."""
         if self._stream is None:
-            return Copies(pairs)
+            return AsyncCopies(pairs)
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with torch.cuda.stream(self._stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-            return Copies(pairs, self._stream.record_event())
+            return AsyncCopies(pairs, self._stream.record_event())

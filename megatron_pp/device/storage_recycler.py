@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_pp.utils import torch_internals
 
 
-class Recycler:
+class StorageRecycler:
     """A pool that hands the storage freed by one CPU tensor straight to the next tensor of the same size.
 
     A GPU's caching allocator does that by itself. glibc cannot put an aligned block into the hole that an equal one
@@ -34,7 +34,7 @@ class Recycler:
     def _take(self, size: int) -> torch.UntypedStorage | None:
         if self._spare[size]:
             return self._spare[size].pop()
-        self.free_the_rest()  # before more is taken, so that recycling never raises the peak
+        self.clear_pool()  # before more is taken, so that recycling never raises the peak
         return None
 
     def empty(self, flat: Tensor) -> None:
@@ -44,6 +44,6 @@ class Recycler:
             torch_internals.swap_memory(flat.untyped_storage(), self._spare[flat.nbytes][-1])
         flat.untyped_storage().resize_(0)
 
-    def free_the_rest(self) -> None:
+    def clear_pool(self) -> None:
         """Releases all storage in the pool."""
         self._spare.clear()

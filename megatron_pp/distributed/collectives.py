@@ -3,7 +3,8 @@
 The collectives come in two forms:
 
 - The `start_*` functions are asynchronous, and return a handle to wait on. ZeRO and FSDP call them on flat buffers.
-- `stack_over`, `swap_parts` and `sum_to_own_sequence` are custom ops with a backward, which `torch.compile` can trace.
+- `all_gather_stacked`, `all_to_all_equal_parts` and `reduce_scatter_sequence` are custom ops with a backward,
+  which `torch.compile` can trace.
 
 To overlap communication with computation, the pipeline runtime installs a callback with `before_each_wait`. A thread
 that is about to wait for a collective calls it first. It runs deferred weight gradients, or a part of the other pass
@@ -62,7 +63,7 @@ def before_each_wait(other_work: OtherWork | None) -> Iterator[None]:
         _other_work.reset(token)
 
 
-def fill_a_wait(with_another_pass: bool = False) -> None:
+def run_overlapped_work(with_another_pass: bool = False) -> None:
     """Runs the computation that `before_each_wait` installed, to overlap it with a collective that is in flight.
 
     It runs even if the collective has already ended, so that all ranks call their collectives in the same order.
@@ -83,7 +84,7 @@ class Transfer:
 
         Each wait uses up a piece of that work, so a few bytes, such as row counts, are better sent by a blocking call.
         """
-        fill_a_wait(with_another_pass=True)
+        run_overlapped_work(with_another_pass=True)
         return self.finish()
 
     def finish(self) -> Tensor:
@@ -101,7 +102,9 @@ def start_all_to_all(
     return Transfer(work, arriving)
 
 
-def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None) -> Transfer:
+def start_ring_shift(
+    rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor, ring: int | None = None
+) -> Transfer:
     """Starts a ring shift, in which every rank sends `rows` to the rank that is `step` places further round the ring.
 
     The ring is the whole group. If `ring` is given, each `ring` consecutive ranks form a ring of their own.
@@ -114,7 +117,7 @@ def start_shift(rows: Tensor, step: int, group: dist.ProcessGroup, into: Tensor,
     return start_all_to_all(rows, sent, received, group, into)
 
 
-def start_stack(x: Tensor, group: dist.ProcessGroup) -> Transfer:
+def start_all_gather_stacked(x: Tensor, group: dist.ProcessGroup) -> Transfer:
     """Starts an all-gather that stacks every rank's `x`: [...] -> [peer, ...]."""
     stacked = x.new_empty(dist.get_world_size(group), *x.shape)
     return Transfer(_all_gather(stacked.view(-1), x.contiguous().view(-1), group=group, async_op=True), stacked)
@@ -128,7 +131,7 @@ def sum_parts(parts: Tensor, out: Tensor) -> Tensor:
     return torch.add(parts[0], parts[1], out=out) if len(parts) == 2 else torch.sum(parts, 0, out=out)
 
 
-def sparing_options(device: torch.device, timeout: timedelta | None) -> Any:
+def nccl_options_with_few_sms(device: torch.device, timeout: timedelta | None) -> Any:
     """Returns process-group options that cap NCCL's SMs, so that a waiting send does not starve the computation."""
     return torch_internals.nccl_options(_SEND_SMS, timeout) if device.type == "cuda" else None
 
@@ -186,14 +189,14 @@ def _start_reduce_scatter(
     return Reduction(dist.all_to_all_single(arriving, parts, group=group, async_op=True), total, arriving)
 
 
-def start_reduce_to_shard(
+def start_reduce_scatter(
     flat: Tensor, shard: slice, group: dist.ProcessGroup, new_like: Allocate = torch.empty_like
 ) -> Reduction:
     """Starts a reduce-scatter of `flat` in place. Once it has finished, only `flat[shard]` is meaningful."""
     return _start_reduce_scatter(flat.view(-1, shard.stop - shard.start), flat[shard], group, new_like)
 
 
-def start_gather_into(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:
+def start_all_gather(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> list[Any]:
     """Starts an all-gather of every rank's `own` into `flat`, in rank order. Returns the handles to wait on."""
     if _has_flat_collectives(flat):
         return [_all_gather(flat, own, group=group, async_op=True)]
@@ -210,19 +213,19 @@ def may_outlast_the_call(device: torch.device) -> bool:
     return device.type != "cpu" or not torch_internals.a_profiler_records()
 
 
-def stack_over(x: Tensor, peers: Peers) -> Tensor:
+def all_gather_stacked(x: Tensor, peers: Peers) -> Tensor:
     """All-gathers `x` along a new first dimension: [...] -> [peer, ...]. Its backward is a reduce-scatter."""
     return _stack(x, peers.handle, peers.size)
 
 
-def swap_parts(parts: Tensor, peers: Peers) -> Tensor:
+def all_to_all_equal_parts(parts: Tensor, peers: Peers) -> Tensor:
     """Runs an all-to-all of equal parts: [destination peer, ...] -> [source peer, ...]. So does its backward."""
     return _swap(parts, peers.handle)
 
 
-def gather_sequence(x: Tensor, peers: Peers) -> Tensor:
+def all_gather_sequence(x: Tensor, peers: Peers) -> Tensor:
     """All-gathers the sequence dimension: [batch, seq / peers, ...] -> [batch, seq, ...]."""
-    return as_sequence(stack_over(x, peers))
+    return as_sequence(all_gather_stacked(x, peers))
 
 
 def as_sequence(stacked: Tensor) -> Tensor:
@@ -230,7 +233,7 @@ def as_sequence(stacked: Tensor) -> Tensor:
     return stacked.transpose(0, 1).flatten(1, 2)
 
 
-def sum_to_own_sequence(x: Tensor, peers: Peers) -> Tensor:
+def reduce_scatter_sequence(x: Tensor, peers: Peers) -> Tensor:
     """Reduce-scatters partial sums along the sequence: [batch, seq, ...] -> [batch, seq / peers, ...]."""
     return _sum_own(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
 
@@ -242,8 +245,8 @@ def group_of(handle: Tensor) -> dist.ProcessGroup:
 
 @torch.library.custom_op("megatron_pp::stack", mutates_args=())
 def _stack(x: Tensor, handle: Tensor, size: int) -> Tensor:
-    transfer = start_stack(x, group_of(handle))
-    fill_a_wait()
+    transfer = start_all_gather_stacked(x, group_of(handle))
+    run_overlapped_work()
     return transfer.finish()
 
 
@@ -256,7 +259,7 @@ def _swap(parts: Tensor, handle: Tensor) -> Tensor:
 @torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
 def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
     reduction = _start_reduce_scatter(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
-    fill_a_wait()
+    run_overlapped_work()
     return reduction.finish()
 
 

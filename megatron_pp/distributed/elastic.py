@@ -19,7 +19,7 @@ def torchrun_can_regroup() -> bool:
     return os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
-def keep_out(nodes: Sequence[str], is_elastic: bool) -> None:
+def exclude_faulty_nodes(nodes: Sequence[str], is_elastic: bool) -> None:
     """Keeps nodes with silent data corruption out of the job's next start. Every rank calls it."""
     if current_place().rank == 0:
         tell_script_of_nodes("faulty", nodes, "computes wrongly")

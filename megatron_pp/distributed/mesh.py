@@ -28,8 +28,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_pp.config.parallel import ParallelConfig
-from megatron_pp.device.accelerator import HOST, calm_socket_threads, use_expandable_segments
-from megatron_pp.distributed.collectives import Peers, sparing_options
+from megatron_pp.device.accelerator import HOST, deprioritize_gloo_threads, use_expandable_segments
+from megatron_pp.distributed.collectives import Peers, nccl_options_with_few_sms
 from megatron_pp.distributed.process import Place, current_place
 from megatron_pp.distributed.process_group import join_job
 from megatron_pp.errors import MegatronPPError, TrainingError
@@ -84,16 +84,16 @@ class Mesh:
         spans = {split: parallel.ranks_of_a_replica(stage_size, parts) for split, parts in splits.items()}
         self.replicas = {split: weight_group(spans[split] // parts, parts) for split, parts in splits.items()}
         """For each model parallelism of a weight, these ranks use the same part as this one, and shard its state."""
-        self.copies = {split: hsdp_group(stage_size // span, span) for split, span in spans.items()}
+        self.hsdp_peers = {split: hsdp_group(stage_size // span, span) for split, span in spans.items()}
         """Under HSDP (`zero_ranks`), these ranks hold the same shard as this one, each in another replica."""
         self.one_replica = activation_group(math.lcm(*spans.values()), 1)
         """The fewest neighbouring ranks that between them hold all of the stage's state."""
-        pipeline = self._new_groups(self.pp, stage_size, sparing_options(self.device, timeout))
+        pipeline = self._new_groups(self.pp, stage_size, nccl_options_with_few_sms(self.device, timeout))
         self.pp_group = pipeline.group
         self.pp_rank = pipeline.rank
         self.dp_rank = self.data.rank
         if self.world_size > 1:
-            calm_socket_threads()
+            deprioritize_gloo_threads()
         if self.world_size > 1 and self.device.type != "meta":
             self._warm_up_groups(pipeline)
 
@@ -106,7 +106,7 @@ class Mesh:
         token = torch.zeros(1, device=self.device)
         dist.all_reduce(token)
         of_a_stage = self.tensor, self.context, self.sequence, self.experts, self.data, self.stage, self.one_replica
-        for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), *self.copies.values(), pipeline)):
+        for peers in dict.fromkeys((*of_a_stage, *self.replicas.values(), *self.hsdp_peers.values(), pipeline)):
             if peers.size > 1:
                 dist.all_reduce(token, group=peers.group)
         for peers in dict.fromkeys((self.tensor, self.context, self.experts)):
@@ -145,14 +145,6 @@ class Mesh:
             self.current_timeout = earlier_current
             for group, its_timeout in earlier.items():
                 group.set_timeout(its_timeout)
-
-    @property
-    def overlaps_forward_with_backward(self) -> bool:
-        """Returns whether one micro-batch's forward can overlap the communication of another's backward.
-
-        Tensor parallelism alone does not gain from it, since it has too little computation between its collectives.
-        """
-        return self.ep > 1 or self.cp > 1
 
     @staticmethod
     def alone(device: torch.device = HOST) -> "Mesh":
@@ -198,7 +190,7 @@ class Mesh:
         counts[self.dp_rank + 1 :].fill_(count)
         return self.sum_over_dp(counts)[self.dp_rank]
 
-    def most_in_step(self, count: int) -> int:
+    def max_over_lockstep_ranks(self, count: int) -> int:
         """Returns the highest `count` among the ranks that must all run the same number of micro-batches.
 
         Expert parallelism and ZeRO above stage 1 force that, since each pass has collectives. It then holds for the

@@ -45,7 +45,7 @@ class StoreChannel(Generic[Report, Answer]):
         if self._size > 1 and mesh.device.type != "meta":
             self._store = connect_to_job_store(mesh)
 
-    def ask_first(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
+    def ask_rank_0(self, report: Report, answer: Callable[[list[Report]], Answer]) -> Answer:
         """Sends `report` to rank 0, and returns on every rank what `answer` makes of all ranks' reports there.
 
         `answer` must not raise. Raises `dist.DistError` if a rank does not take part, or if the store holds something

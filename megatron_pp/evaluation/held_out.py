@@ -158,7 +158,7 @@ def _named_set(
 ) -> HeldOut:
     """Opens up to `limit` sequences of `paths`, or all of them, as a set. `key` is what messages call it."""
     vocab_size = exp.model_cfg.sizes.vocab
-    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, vocab_size, mesh, history=loader_state)
+    opened = open_validation_set(key, paths, exp.data_cfg, tokenizer, vocab_size, mesh, loader_state=loader_state)
     rows = exp.trainer_cfg.micro_batch_size
     in_a_pass = rows * MICRO_BATCHES_A_STAGE * mesh.pp * mesh.dp
     limit = limit if limit and limit < opened.sequences else None

@@ -20,7 +20,7 @@ from megatron_pp.families.registry import (
 from megatron_pp.lora.peft_files import AdapterFiles
 from megatron_pp.lora.saved_layout import SavedLayout
 from megatron_pp.model.moe.router import Router
-from megatron_pp.model.parallel_support import require_splits
+from megatron_pp.model.parallel_support import require_parallel_support
 from megatron_pp.outline import Outline
 
 
@@ -47,7 +47,7 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
         require_honoured(asked, cfg)
     outline = outline_of(cfg)
     require_sound_modules(outline)
-    require_splits(outline.distinct_layers, cfg.parallel)
+    require_parallel_support(outline.distinct_layers, cfg.parallel)
     if outline.targets:
         # The class of a checkpoint's base is known only once that is loaded, and is checked again then.
         multimodal_type = outline.names.family.multimodal_type

@@ -16,7 +16,7 @@ def require_sound_modules(outline: Outline) -> None:
     cfg = outline.cfg
     layers = outline.distinct_layers
     for layer in layers.values():
-        for part in layer.outside_parts():
+        for part in layer.user_parts():
             unseeded = trace(part, cfg, _TRACED_TOKENS).unseeded
             for name in sorted(unseeded) if cfg.lora and cfg.lora.dropout else ():
                 if isinstance(linear := part.get_submodule(name), Linear) and linear.lora is not None:

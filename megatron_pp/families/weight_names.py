@@ -46,7 +46,7 @@ class WeightNames:
         """Our modules that the family has no name for."""
         self.projections: dict[str, tuple[int, int]] = {}
         """The Hugging Face linears in the layers, with the output and input features of each."""
-        self.whole_modules = [family.outer_names[name] for name, _ in model.named_children() if name != "layers"]
+        self.savable_modules = [family.outer_names[name] for name, _ in model.named_children() if name != "layers"]
         """The other Hugging Face modules with parameters, which an adapter can only train and save in full."""
         self.in_experts: set[str] = set()
         self.routers: set[str] = set()
@@ -61,7 +61,7 @@ class WeightNames:
             if isinstance(module, Projection):
                 self.projections |= {name: (sum(widths), module.in_features) for name, widths in theirs.items()}
             elif not isinstance(module, Attention | GatedDeltaNet):  # peft would save all that is inside these too
-                self.whole_modules += theirs
+                self.savable_modules += theirs
             if isinstance(module, Router):
                 self.routers.update(theirs)
             elif isinstance(module, GroupedLinear):

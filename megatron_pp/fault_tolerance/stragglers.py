@@ -29,7 +29,7 @@ _BINS_PER_OCTAVE = 32
 _BIN_SECONDS = 2 ** torch.arange(-14, 14, 1 / _BINS_PER_OCTAVE, dtype=torch.float64)
 
 
-class Stragglers:
+class StragglerDetector:
     """A context manager that times this rank's own work, and warns if it takes `factor` times as long as expected."""
 
     def __init__(self, factor: float | None, model: PackedModel) -> None:

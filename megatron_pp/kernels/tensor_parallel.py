@@ -19,7 +19,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Peers, fill_a_wait, group_of, start_shift, start_stack, sum_parts
+from megatron_pp.distributed.collectives import (
+    Peers,
+    group_of,
+    run_overlapped_work,
+    start_all_gather_stacked,
+    start_ring_shift,
+    sum_parts,
+)
 from megatron_pp.kernels.fp8 import linear, transformer_engine
 from megatron_pp.kernels.fp8.casts import restore
 from megatron_pp.kernels.fp8.layout import Scaled
@@ -218,11 +225,11 @@ def _all_gather_and_multiply(
     rank = dist.get_rank(group)
     outputs, parts = _allocate_stacks(own[:1], weight, converted, handle, size, rows, kernel, is_forward)
     parts[rank] = own[0]
-    scale_all_gathers = [start_stack(scales, group) for scales in own[1:]]
+    scale_all_gathers = [start_all_gather_stacked(scales, group) for scales in own[1:]]
     sent = parts.view(torch.uint8) if _recipe(kernel) else parts  # gloo has no FP8 type
-    arrivals = [start_shift(sent[rank], step, group, sent[rank - step]) for step in range(1, size)]
+    arrivals = [start_ring_shift(sent[rank], step, group, sent[rank - step]) for step in range(1, size)]
     _multiply([parts[rank], *own[1:]], weight, converted, rows, kernel, is_forward, outputs[rank])
-    fill_a_wait()
+    run_overlapped_work()
     stacks = [parts, *(gather.finish() for gather in scale_all_gathers)]
     for step, arrival in enumerate(arrivals, 1):
         arrival.finish()
@@ -250,9 +257,9 @@ def _multiply_and_reduce_scatter(
     for step in range(1, size):
         operand = [stack[(rank + step) % size] for stack in stacks]
         result = _multiply(operand, weight, converted, rows, kernel, is_forward)
-        arrivals.append(start_shift(result, step, group, shares[step]))
+        arrivals.append(start_ring_shift(result, step, group, shares[step]))
     _multiply([stack[rank] for stack in stacks], weight, converted, rows, kernel, is_forward, shares[0])
-    fill_a_wait()
+    run_overlapped_work()
     for arrival in arrivals:
         arrival.finish()
     return sum_parts(shares, total)

@@ -22,7 +22,7 @@ from megatron_pp.train.startup.same_weights import require_same_weights
 from megatron_pp.train.startup.start import Start, check_start, start_at
 from megatron_pp.train.startup.starting_points import Findings, StartingPoints
 from megatron_pp.train.state.branching import require_apart_from_parent
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from megatron_pp.train.state.resume import require_continues
 from megatron_pp.train.state.run_folder import require_outside_other_runs
 
@@ -44,13 +44,13 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
 
     With a `world_size` of 1, it checks the smallest job that the layout fits.
     """
-    asked = Asked(experiment)
+    asked = RequestedExperiment(experiment)
     if world_size == 1:
         world_size = fewest_ranks(asked.exp)
     exp, warnings, folder, start = check_without_data(asked, world_size)
     notes = ["checked for 1 process" if world_size == 1 else f"checked for {world_size} processes"]
     if start.kind == "resume":
-        notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.position.step}")
+        notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.training_state.step}")
     warnings += warnings_of_export(exp.model_cfg, start)
     if exp.model_cfg.parallel.auto:
         plan, lines = dry_run_plan(exp, start.batch_schedule, start.checkpoint, world_size, folder)
@@ -62,7 +62,7 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {warning}" for warning in warnings)])
 
 
-def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Experiment, list[str]]:
+def resolve_offline(asked: RequestedExperiment, found: Findings, world_size: int) -> tuple[Experiment, list[str]]:
     """Returns the resolved experiment, and warnings about what could not be reached from this machine.
 
     If the hub does not answer, the recipe's own architecture stands in for that of its pretrained model.
@@ -83,7 +83,7 @@ def resolve_offline(asked: Asked, found: Findings, world_size: int) -> tuple[Exp
     return exp, warnings
 
 
-def check_without_data(asked: Asked, world_size: int) -> Preflight:
+def check_without_data(asked: RequestedExperiment, world_size: int) -> Preflight:
     """Makes every check of a job's start that needs neither its data nor its GPUs."""
     folder = asked.output_dir or existing_default_folder(asked)
     found = StartingPoints(asked.exp, folder, "look", asked).peek()
@@ -104,7 +104,7 @@ def check_without_data(asked: Asked, world_size: int) -> Preflight:
     return Preflight(exp, warnings, folder, start)
 
 
-def _check_the_start(asked: Asked, exp: Experiment, start: Start, world_size: int) -> None:
+def _check_the_start(asked: RequestedExperiment, exp: Experiment, start: Start, world_size: int) -> None:
     """Raises if the run could not resume from its checkpoint, or start from its weights."""
     if start.continued:
         vocab_size = exp.model_cfg.vocab_size or start.continued.manifest.model_cfg["vocab_size"]

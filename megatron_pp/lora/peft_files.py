@@ -106,7 +106,7 @@ class AdapterFiles:
         self.saved = {name: self._module_of(name.rpartition(".")[0]) for name in stored if ".lora_" not in name}
         """The names of the tensors of modules that are saved whole, each mapped to its module."""
         for name, module in self.saved.items():
-            if module not in names.whole_modules:
+            if module not in names.savable_modules:
                 if module in names.projections:
                     raise self._unsupported(f"the tensor {name}")
                 if name.endswith(f".{names.family.outer_names['value_head']}.weight"):
@@ -180,7 +180,7 @@ class AdapterFiles:
         widest = max(self.pairs, key=lambda pair: pair.rank)
         modules = {self._family.for_all_experts(module) for pair in self.pairs for module in pair.modules}
         targets = {module for module in modules if ".bypass" not in module}
-        savable = self._names.whole_modules
+        savable = self._names.savable_modules
         return {
             "rank": widest.rank,
             "alpha": widest.scale * widest.rank,

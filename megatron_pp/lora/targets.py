@@ -63,7 +63,7 @@ class Targets:
             has_own_weights = any(f".{module}".endswith(f".{ending}") for module in self.saved)
             trained = self.saved | self.adapted if has_own_weights else self.saved
             if left_out := [module for module in _inside(ending, everything) if module not in trained]:
-                inside = _inside(ending, self.names.whole_modules)
+                inside = _inside(ending, self.names.savable_modules)
                 savable = dict.fromkeys(_name_starting_at(ending, module) for module in inside)
                 instead = f"name {one_of(savable)} instead, and " if savable else ""
                 raise ConfigError(
@@ -83,7 +83,7 @@ class Targets:
 
     def _whole_modules(self, key: str) -> set[str]:
         """Returns the modules that the config's `key` names. A tied embedding and head are selected together."""
-        modules = self._matching(self.names.whole_modules, key)
+        modules = self._matching(self.names.savable_modules, key)
         tied = {self.names.embedding, self.names.head}
         return modules | tied if self.cfg.tie_embeddings and modules & tied else modules
 

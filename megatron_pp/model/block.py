@@ -78,7 +78,7 @@ class Layer(nn.Module):
         """Returns two layers that share this one's modules and together compute the same, or None if it has none."""
         return None
 
-    def outside_parts(self) -> list[nn.Module]:
+    def user_parts(self) -> list[nn.Module]:
         """Returns the parts that are not this package's own modules."""
         return [
             part for part in self.parts() if type(part) not in (Attention, LatentAttention, GatedDeltaNet, SwiGLU, MoE)

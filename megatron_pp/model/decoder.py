@@ -16,7 +16,7 @@ from megatron_pp.model.modules.auxiliary_loss import with_auxiliary_loss
 from megatron_pp.model.modules.layers import Embedding, Linear, ValueHead
 from megatron_pp.model.modules.pack import Pack
 from megatron_pp.model.modules.rope import Rotary
-from megatron_pp.model.multi_token_prediction import Ahead
+from megatron_pp.model.multi_token_prediction import MTPInputs
 
 TIED_WEIGHT = "embedding.weight"
 VALUE_WEIGHT = "value_head.weight"
@@ -89,7 +89,7 @@ class Decoder(nn.Module):
         pack: Pack,
         fused_loss: tuple[Tensor, Tensor] | None = None,
         logprobs_of: Tensor | None = None,
-        ahead: Ahead | None = None,
+        ahead: MTPInputs | None = None,
         z_loss: ZLoss | None = None,
         target_rows: Tensor | None = None,
     ) -> Tensor:
@@ -165,7 +165,7 @@ class Decoder(nn.Module):
             head.gathered(hidden), head.weight, targets, scale, head.spare_rows, head.main_grad, z_loss, rows
         )
 
-    def _mtp_loss(self, hidden: Tensor, packs: list[Pack], ahead: Ahead) -> Tensor:
+    def _mtp_loss(self, hidden: Tensor, packs: list[Pack], ahead: MTPInputs) -> Tensor:
         """Returns the sum of the multi-token prediction layers' scaled losses, and adds it to `ahead.total`."""
         losses = []
         per_layer = zip(self.mtp_layers, ahead.input_ids, ahead.targets, ahead.scales, ahead.target_rows, strict=True)

@@ -28,7 +28,7 @@ Drawing = Callable[[tuple[int, ...], int], Tensor]
 """A function from a shape and a seed to random values of that shape."""
 
 
-class Held(NamedTuple):
+class LocalShard(NamedTuple):
     """The parts of one parameter that this rank holds."""
 
     shape: tuple[int, ...]
@@ -37,8 +37,8 @@ class Held(NamedTuple):
     """Views of the rank's memory, each with its offsets in the whole parameter."""
 
 
-def _all_of(parameter: nn.Parameter) -> Held:
-    return Held(tuple(parameter.shape), [((0,) * parameter.ndim, parameter)])
+def _all_of(parameter: nn.Parameter) -> LocalShard:
+    return LocalShard(tuple(parameter.shape), [((0,) * parameter.ndim, parameter)])
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def initialize(
     stage: Decoder,
     cfg: MegatronPPModelConfig,
     seed: int,
-    held: Callable[[nn.Parameter], Held] = _all_of,
+    held: Callable[[nn.Parameter], LocalShard] = _all_of,
     names: Collection[str] | None = None,
 ) -> None:
     """Gives every parameter, or those in `names`, the initial values that its declaration's `start` asks for."""
@@ -67,7 +67,7 @@ def copy_constructed_values(
     stage: Decoder,
     build_layer: Callable[[int], Layer],
     seed: int,
-    held: Callable[[nn.Parameter], Held],
+    held: Callable[[nn.Parameter], LocalShard],
     names: Collection[str],
 ) -> None:
     """Gives user modules their constructors' values: in their buffers, and in those of `names` that declare no start.
@@ -76,7 +76,7 @@ def copy_constructed_values(
     whole and on the host, from a seed of its own.
     """
     for number, layer in stage.blocks():
-        if not layer.outside_parts():
+        if not layer.user_parts():
             continue
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(derive_seed(seed, "layer", number))
@@ -89,12 +89,12 @@ def copy_constructed_values(
                 layer.get_buffer(name).copy_(buffer)
 
 
-def _copy_boxes(held: Held, whole: Tensor) -> None:
+def _copy_boxes(held: LocalShard, whole: Tensor) -> None:
     for offsets, box in held.boxes:
         box.copy_(whole[region_at(offsets, box.shape)])
 
 
-def _draw_boxes(held: Held, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]) -> None:
+def _draw_boxes(held: LocalShard, declaration: Declaration, cfg: MegatronPPModelConfig, key: tuple[int, str]) -> None:
     has_experts = declaration.role == "expert_matrix"
     fan_in = math.prod(held.shape[2:] if has_experts else held.shape[1:])
 

@@ -17,7 +17,7 @@ from megatron_pp.model.modules.layers import Linear
 from megatron_pp.model.modules.pack import Pack
 
 
-class Ahead(NamedTuple):
+class MTPInputs(NamedTuple):
     """The inputs and targets of the MTP layers for one micro-batch."""
 
     input_ids: Tensor

@@ -11,7 +11,7 @@ from megatron_pp.model.modules.described import DescribedModule, Feature, own_de
 from megatron_pp.model.modules.layers import Linear
 
 
-def require_splits(layers: Mapping[int, Layer], parallel: ParallelConfig) -> None:
+def require_parallel_support(layers: Mapping[int, Layer], parallel: ParallelConfig) -> None:
     """Raises ConfigError if a layer cannot run under `parallel`.
 
     Only tensor and context parallelism are checked. Pipeline, data and expert parallelism work with any module.

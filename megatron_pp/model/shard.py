@@ -61,7 +61,7 @@ def part_of(size: int, parts: int, index: int) -> range:
     return range(size * index // parts, size * (index + 1) // parts)
 
 
-def cut(parameter: Tensor, shard: Shard, shards: Shards) -> None:
+def shrink_to_shard(parameter: Tensor, shard: Shard, shards: Shards) -> None:
     """Shrinks a parameter on the meta device to `shard`, and records that. It works in place, so ties are kept."""
     shape = list(shard.shape)
     shape[shard.dim] = sum(map(len, shard.ranges))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.config.optim import OptimConfig
-from megatron_pp.device.host_memory import Copies, CopyLane, host_buffer, host_bytes, host_of
+from megatron_pp.device.host_memory import AsyncCopies, CopyStream, host_buffer, host_bytes, host_of
 from megatron_pp.distributed.process import current_place
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.optimizer.update import Span
@@ -54,8 +54,8 @@ class OnHost(OnDevice):
     def __init__(self, device: torch.device, buckets: Sequence[Bucket]) -> None:
         super().__init__(host_of(device))
         self._gpu = device
-        self._to_host = CopyLane(device)
-        self._to_device = CopyLane(device)
+        self._to_host = CopyStream(device)
+        self._to_device = CopyStream(device)
         self._window = min(WINDOW_ELEMENTS, max((len(bucket.own_grads) for bucket in buckets), default=0))
         self._gradient_buffers = [host_buffer(self._window, torch.float32, device) for _ in range(2)]
         self._result_buffers = [host_buffer(self._window, torch.float32, device) for _ in range(2)]
@@ -70,13 +70,13 @@ class OnHost(OnDevice):
     def run(self, work: Work, buckets: Sequence[Bucket], targets: Sequence[Tensor]) -> None:
         windows = [(number, window) for number, bucket in enumerate(buckets) for window in self.windows(bucket)]
 
-        def fetch(index: int) -> tuple[Tensor, Copies]:
+        def fetch(index: int) -> tuple[Tensor, AsyncCopies]:
             number, window = windows[index]
             grads = self._gradient_buffers[index % 2][: window.stop - window.start]
             return grads, self._to_host.start([(grads, buckets[number].own_grads[window])])
 
         copies_in = deque([fetch(0)] if windows else [])
-        copies_out = [Copies(())] * 2
+        copies_out = [AsyncCopies(())] * 2
         for index, (number, window) in enumerate(windows):
             if index + 1 < len(windows):
                 copies_in.append(fetch(index + 1))

@@ -12,7 +12,7 @@ from megatron_pp.config.schema.keys import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.batch_schedule import BatchSchedule
 from megatron_pp.experiment.experiment import Experiment
-from megatron_pp.model.parallel_support import require_splits
+from megatron_pp.model.parallel_support import require_parallel_support
 from megatron_pp.outline import Outline
 from megatron_pp.plan.search import (
     MICRO_BATCH_SIZES,
@@ -149,7 +149,7 @@ class Candidates:
     def _refusal_of_tp_and_cp(self, parallel: ParallelConfig) -> ConfigError | None:
         exp = replace(self._exp, model_cfg=replace(self._exp.model_cfg, parallel=parallel))
         try:
-            require_splits(self._outline.distinct_layers, parallel)
+            require_parallel_support(self._outline.distinct_layers, parallel)
             require_fp8_widths(exp.model_cfg, self._outline.distinct_layers)
             exp.validate_shapes(parallel.smallest_world_size, self._batch_schedule)
         except ConfigError as error:

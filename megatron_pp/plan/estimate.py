@@ -69,7 +69,7 @@ class Estimate:
             self._memory = MemoryModel(cfg, self.inventory, workload, sublayers, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
         self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
-        self._transfer = self._memory.stream / hardware.bandwidth(ranks) + hardware.latency
+        self._transfer = self._memory.hidden_state_bytes / hardware.bandwidth(ranks) + hardware.latency
         self._state_communication = StateCommunication(cfg, ranks // parallel.pp, hardware)
         self._update = max(self._update_seconds(rank) for rank in range(len(self._memory.state)))
 

@@ -26,7 +26,7 @@ from megatron_pp.config.schema.keys import divisors
 from megatron_pp.errors import ConfigError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.model.block import Block
-from megatron_pp.model.parallel_support import require_splits
+from megatron_pp.model.parallel_support import require_parallel_support
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.cost_model.parameter_inventory import Inventory
 from megatron_pp.parallel.cost_model.state_memory import StateBytes
@@ -224,7 +224,7 @@ def _candidates(exp: Experiment, outline: Outline, ranks: int, hardware: Hardwar
             parallel = replace(cfg.parallel, schedule=schedule, **changes)  # type: ignore[arg-type]
             try:
                 replace(cfg, parallel=parallel).validate_layout()
-                require_splits(outline.distinct_layers, parallel)
+                require_parallel_support(outline.distinct_layers, parallel)
                 require_fp8_widths(replace(cfg, parallel=parallel), outline.distinct_layers)
             except ConfigError:
                 continue

@@ -64,8 +64,8 @@ def stage_seconds(
         return total_cost([attention, waiting, _reading_experts(layer, exp, hardware)])
 
     setting = CostSetting.of(cfg, seq_len)
-    extras = without_skipped_backwards(outline.halved.per_layer(setting, beside_matmuls), outline.halved)
-    all_to_alls = outline.halved.per_layer(setting, lambda layer: _all_to_all_seconds(layer, exp, hardware))
+    extras = without_skipped_backwards(outline.by_sublayer.per_layer(setting, beside_matmuls), outline.by_sublayer)
+    all_to_alls = outline.by_sublayer.per_layer(setting, lambda layer: _all_to_all_seconds(layer, exp, hardware))
     overlapped = 1.0 if micro_batches is None else overlapped_share(layout, micro_batches)
     # Each sublayer has an all-gather and a reduce-scatter under tp. Attention has two all-to-alls under cp, and
     # experts have two under ep, which is one for each sublayer on average.

@@ -16,7 +16,7 @@ from gpu_check.plan import ATTENTION_WIDTHS
 from gpu_check.work import problem_of, work_named
 from megatron_pp.autotune.measure import seconds_of_a_call, worst_error
 from megatron_pp.autotune.table import TABLE
-from megatron_pp.autotune.table.correctness_checks import Dice
+from megatron_pp.autotune.table.correctness_checks import RandomTensors
 from megatron_pp.device.accelerator import select_device
 from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.kernels.attention.packed_attention import AttentionKernel, Documents
@@ -37,7 +37,7 @@ class Pack:
     """A packed row of random q, k and v. One document takes half, as a workspace may grow with count x longest."""
 
     def __init__(self, problem: Problem, count: int) -> None:
-        shape, tokens, random_tensor = problem.shape, problem.shapes.seq_len, Dice(problem)
+        shape, tokens, random_tensor = problem.shape, problem.shapes.seq_len, RandomTensors(problem)
         cuts = [tokens // 2 + tokens // 2 * number // (count - 1) for number in range(count - 1)]
         self.lengths = [end - start for start, end in itertools.pairwise([0, *cuts, tokens])]
         self.documents = Documents.find(torch.repeat_interleave(torch.tensor(self.lengths))[None], problem.device)

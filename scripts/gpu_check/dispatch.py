@@ -15,7 +15,7 @@ from megatron_pp import PackedModel
 from megatron_pp.device.accelerator import backend_for, use_expandable_segments
 from megatron_pp.distributed.collectives import Peers
 from megatron_pp.model.moe.layer import MoE
-from megatron_pp.parallel.model_parallel.expert_parallel import _Exchange
+from megatron_pp.parallel.model_parallel.expert_parallel import TokenDispatcher
 from megatron_pp.parallel.schedule.pipeline_schedules import Overlapped
 
 
@@ -36,7 +36,7 @@ def force_dispatch(model: PackedModel, overlaps: bool) -> None:
     for decoder in model._model.decoders.values():
         for module in decoder.modules():
             if isinstance(module, MoE):
-                module.exchange = _Exchange(cast(Any, one_rank), module.cfg.num_experts)
+                module.exchange = TokenDispatcher(cast(Any, one_rank), module.cfg.num_experts)
     model._pipeline.layout = model._pipeline.layout._replace(overlaps_forward_with_backward=overlaps)
     # The model is built, so from here on this only makes the passes compute while they wait, as under `ep`.
     model.mesh.ep = 2

@@ -50,7 +50,7 @@ def build(task: Task, candidate: Candidate, target: int) -> tuple[str, list[str]
     problem, launched = task.problem._replace(device=torch.device("meta")), []
     try:
         with catching_launches(lambda source, _: launched.append(source), builds_quack=True):
-            for case in TABLE[task.operation].trial(problem):
+            for case in TABLE[task.operation].check_cases(problem):
                 case.prepare(TABLE[task.operation].make(candidate, problem))()
     except Exception as error:  # QuACK, its compiler and ptxas each raise their own
         return "", [f"it does not build: {type(error).__name__}: {str(error).strip()[-300:]}"]

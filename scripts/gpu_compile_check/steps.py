@@ -20,7 +20,7 @@ READ_BACKS = {
     "forward_backward.loss": "forward_backward returns the loss as a number, once the whole pass is queued",
     "distributed_optimizer._measure_gradients": "the norm decides on clipping, and on whether the step is skipped",
     "expert_load_balancing.finish_step": "the routers' statistics are reported once a step",
-    "mesh.most_in_step": "ranks under `ep` or `zero` agree on the number of micro-batches",
+    "mesh.max_over_lockstep_ranks": "ranks under `ep` or `zero` agree on the number of micro-batches",
     "expert_parallel._counts": "NCCL takes the row counts of an all-to-all on the host, once a layer",
 }
 """The functions in which the host may wait for the GPU, as `file_stem.function`, each with its reason."""

@@ -11,7 +11,7 @@ from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.config.schema.origins import Section, is_set
 from megatron_pp.train.loop.loss_changes import optim_id
 from megatron_pp.train.startup.default_folder import default_folder
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from tests.helpers import error_of
 
 SECTIONS = [getattr(megatron_pp, name) for name in megatron_pp.__all__]
@@ -49,4 +49,4 @@ def test_a_run_has_the_folder_and_the_hash_that_it_had_under_another_order_of_fi
         *("seed=1", "train_iters=9", "batch_ramp=[{batch_size: 2, until_step: 3}]"),
     ]
     exp = apply_overrides(Experiment(), overrides)
-    assert (default_folder(Asked(exp)).name, optim_id(exp)) == ("recipe-745732", 4625301277087012004)
+    assert (default_folder(RequestedExperiment(exp)).name, optim_id(exp)) == ("recipe-745732", 4625301277087012004)

@@ -97,15 +97,15 @@ def test_no_sample_repeats_or_is_skipped_through_any_changes_and_all_are_found_a
 
     def resume(paths, weights, seq_len):
         cfg = DataConfig(paths=paths, weights=weights, seq_len=seq_len, val_fraction=0)
-        history = msgspec.json.decode(stored, type=LoaderState)
-        return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), history)
+        loader_state = msgspec.json.decode(stored, type=LoaderState)
+        return Corpus([PlannedPhase(len(samples), cfg)], VOCAB, seed, Mesh.alone(), loader_state)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_BLOCK_WINDOWS", 3)
         for job in range(draw.randint(2, 6)):
             corpus = resume(*random_blend(draw, files, folder / str(job)), draw.choice([1, 3, 4, 4, 4, 11]))
             samples += tokens_of(corpus.train_batch(len(samples), draw.randint(1, 25), 25))
-            stored = msgspec.json.encode(corpus.history)
+            stored = msgspec.json.encode(corpus.loader_state)
         assert_whole_epochs(samples, epochs)
         corpus = resume([str(of_source[0]) for of_source in files], None, 5)
         assert tokens_of(corpus.train_batch(at, 1, 1)[0] for at in range(len(samples))) == samples
@@ -138,11 +138,11 @@ def test_a_run_resumes_through_random_blends_and_layouts(tmp_path, sources, rank
         steps += [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
     assert assert_whole_epochs(itertools.chain(*steps), epochs)
 
-    history = saved_loader_state(find_checkpoint(tmp_path / "run", Mesh.alone()))
+    loader_state = saved_loader_state(find_checkpoint(tmp_path / "run", Mesh.alone()))
     cfg = DataConfig(paths=[str(of_source[0]) for of_source in files], seq_len=4, val_fraction=0)
-    corpus = Corpus([PlannedPhase(sum(map(len, steps)), cfg)], VOCAB, exp.trainer_cfg.seed, Mesh.alone(), history)
+    corpus = Corpus([PlannedPhase(sum(map(len, steps)), cfg)], VOCAB, exp.trainer_cfg.seed, Mesh.alone(), loader_state)
     for step, expected in enumerate(steps, 1):
-        samples = exp.batch_schedule(Past(len(steps), batchings=history.batchings)).samples_of(step)
+        samples = exp.batch_schedule(Past(len(steps), batchings=loader_state.batchings)).samples_of(step)
         assert tokens_of(corpus.train_batch(samples.start, len(samples), 1)) == expected
 
 

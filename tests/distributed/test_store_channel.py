@@ -26,7 +26,7 @@ def read_a_pickle():
     channel._store = dist.HashStore()
     channel._store.set(key, zlib.compress(pickle.dumps(MakesAFolder())))
     with pytest.raises(dist.DistError, match="something that no rank wrote"):
-        channel.ask_first(1, sum)
+        channel.ask_rank_0(1, sum)
 
 
 def test_neither_a_report_nor_an_answer_is_unpickled(ranks):

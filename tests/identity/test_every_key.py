@@ -22,7 +22,7 @@ from megatron_pp import (
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.config.schema.keys import is_section, item_type, plug_in_type, section_type, split_optional, walk
 from megatron_pp.train.startup.default_folder import default_folder
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from tests.families.models import MODELS
 from tests.helpers import assert_same_curve, run, tiny_experiment, write_dataset
 from tests.long import long_case
@@ -180,7 +180,7 @@ def another_value(annotation, value):
 
 
 def folder_of(exp):
-    return default_folder(Asked(exp))
+    return default_folder(RequestedExperiment(exp))
 
 
 def with_value(exp, key, value):

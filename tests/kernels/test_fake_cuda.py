@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_pp.autotune.shapes import shapes_of
 from megatron_pp.autotune.table import TABLE
-from megatron_pp.distributed.collectives import sparing_options
+from megatron_pp.distributed.collectives import nccl_options_with_few_sms
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.attention.packed_attention import Documents
 from megatron_pp.kernels.dropout import dropout
@@ -164,7 +164,7 @@ def test_pytorchs_fp8_matmuls_get_the_layouts_and_scales_that_they_take(gpu, mon
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs a CUDA build of PyTorch")
 def test_nccl_and_the_allocator_take_our_settings():
-    options = sparing_options(torch.device("cuda", 0), timedelta(hours=2))
+    options = nccl_options_with_few_sms(torch.device("cuda", 0), timedelta(hours=2))
     assert (options.config.max_ctas, options._timeout) == (2, timedelta(hours=2))
     torch_internals.set_allocator_settings("garbage_collection_threshold:0.8,expandable_segments:True")
     with pytest.raises(ValueError, match="Maybe"):

@@ -45,11 +45,11 @@ def tensor_parallel_pass(cfg, length, casts_first):
     with pytest.MonkeyPatch.context() as patch:
         if not casts_first:
             patch.setattr(tensor_parallel, "kernel_number", lambda _: None)
-            gather = lambda linear, own: collectives.start_stack(own, linear.peers.group)  # noqa: E731
+            gather = lambda linear, own: collectives.start_all_gather_stacked(own, linear.peers.group)  # noqa: E731
             patch.setattr(tensor_parallel.ColumnLinear, "start_gather", gather)
         model = PackedModel(cfg, OPTIM)
-        starts = [(kernels, "start_shift", 0), (kernels, "start_stack", 0)]
-        with counting_bytes(*starts, (tensor_parallel, "start_stack", 0)) as sent:
+        starts = [(kernels, "start_ring_shift", 0), (kernels, "start_all_gather_stacked", 0)]
+        with counting_bytes(*starts, (tensor_parallel, "start_all_gather_stacked", 0)) as sent:
             loss = model.forward_backward([random_batch(0, 2, length)]).loss
     return loss, gradients_of(model), sent
 
@@ -97,7 +97,7 @@ def sharded_steps(cfg, casts_first):
             patch.setattr(bucketing, "ShardedBucket", lambda *args, gathers_in_fp8: real(*args))
         model, results = PackedModel(cfg, OPTIM), []
     for step in range(2):
-        with counting_bytes((fsdp, "start_gather_into", 1)) as sent:
+        with counting_bytes((fsdp, "start_all_gather", 1)) as sent:
             results.append(model.forward_backward([random_batch(step + 2 * dist.get_rank())]).loss)
         results.append(model.optimizer_step().grad_norm)
     return results, {name: weight.detach() for name, weight in model.named_parameters()}, sent

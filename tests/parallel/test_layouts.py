@@ -169,7 +169,7 @@ def test_a_rank_holds_only_its_stages_and_its_shard_of_the_optimizer(ranks):
 
 
 def events_of_a_step(bucket_size):
-    events, start = [], data_parallel.start_reduce_to_shard
+    events, start = [], data_parallel.start_reduce_scatter
     model = PackedModel(tiny_model(parallel=ParallelConfig(grad_bucket_size=bucket_size)), OPTIM)
 
     def note_backward(_module, args):
@@ -177,7 +177,7 @@ def events_of_a_step(bucket_size):
 
     model.stages[0].module.layers["0"].register_forward_pre_hook(note_backward)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(data_parallel, "start_reduce_to_shard", lambda *args: events.append("reduce") or start(*args))
+        patch.setattr(data_parallel, "start_reduce_scatter", lambda *args: events.append("reduce") or start(*args))
         model.forward_backward([random_batch(0), random_batch(1)])
     return events
 

@@ -13,7 +13,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it regis
 
 from megatron_pp import Callback, lm_trainer
 from megatron_pp.checkpoint.saver import Saver
-from megatron_pp.data.loader.prefetch import ReadAhead
+from megatron_pp.data.loader.prefetch import Prefetcher
 from megatron_pp.device.accelerator import HOST
 from megatron_pp.distributed import collectives, process_group, store_channel
 from megatron_pp.fault_tolerance.watchdog import heartbeat_sockets
@@ -93,7 +93,7 @@ def alone_in_a_job(rank, world_size, objects):
         )  # no rank 0 answers
         patch.setattr(Passes, "_new_hidden_states", lambda self, new=Passes._new_hidden_states: new(self).fill_(1))
         # On this thread, so that reading a batch is counted, and its allocations fall on its own lines.
-        patch.setattr(ReadAhead, "train_batch", ReadAhead._read)
+        patch.setattr(Prefetcher, "train_batch", Prefetcher._read)
         patch.setattr(store_channel.secrets, "token_hex", lambda _: "token")
         if rank == 0:  # whose gathering and indexing of a save do grow
             patch.setattr(Saver, "save", lambda *_, **__: None)

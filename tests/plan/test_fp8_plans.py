@@ -15,7 +15,7 @@ from megatron_pp.plan.hardware import GPUS
 from megatron_pp.plan.search import search
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.train.startup.starting_points import Findings
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from tests.helpers import BF16, random_batch, tiny_experiment
 from tests.kernels.plain_fp8 import RECIPES
 
@@ -88,10 +88,10 @@ def test_a_search_proposes_only_such_sizes_too():
 )
 def test_a_dry_run_or_a_plan_refuses_the_widths_and_pins_that_a_run_would(settings, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_offline(Asked(tiny_experiment("unread", "unwritten", *WIDE, *settings)), NOTHING_FOUND, 1)
+        resolve_offline(RequestedExperiment(tiny_experiment("unread", "unwritten", *WIDE, *settings)), NOTHING_FOUND, 1)
 
 
 def test_deepseek_v3_takes_block_scales():
     exp = apply_overrides(load_recipe("deepseek_v3"), ["fp8=true", "fp8_recipe=block"])
-    resolved, _ = resolve_offline(Asked(exp), NOTHING_FOUND, exp.model_cfg.parallel.smallest_world_size)
+    resolved, _ = resolve_offline(RequestedExperiment(exp), NOTHING_FOUND, exp.model_cfg.parallel.smallest_world_size)
     assert resolved.model_cfg.fp8_recipe == "block"

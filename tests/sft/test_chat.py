@@ -249,7 +249,7 @@ def test_packing_trains_on_each_response_once_and_keeps_it_with_its_prompt(tmp_p
     corpus = Corpus([PlannedPhase(0, cfg)], None, 0, Mesh.alone(), of_an_earlier_release)
     validation = [batch for batches in corpus.validation_batches(200, 1, 1) for batch in batches]
     found = []
-    for batch in corpus.train_batch(0, corpus.history.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:
+    for batch in corpus.train_batch(0, corpus.loader_state.phases[0].groups[0].cursors[0].per_epoch, 1) + validation:
         ids, targets, documents = (batch[key][0] for key in ("input_ids", "targets", "document_ids"))
         assert len(ids) == seq_len and (targets >= 0).any()
         for at in (targets >= 0).nonzero()[:, 0]:

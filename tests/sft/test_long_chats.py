@@ -23,9 +23,9 @@ def chats(tmp_path):
     return tmp_path / "chats.jsonl"
 
 
-def corpus_of(path, consumed=0, history=None, **settings):
+def corpus_of(path, consumed=0, loader_state=None, **settings):
     cfg = DataConfig(paths=[str(path)], val_fraction=0, **{"seq_len": 8} | settings)
-    return Corpus([PlannedPhase(consumed, cfg)], 256, 0, Mesh.alone(), history)
+    return Corpus([PlannedPhase(consumed, cfg)], 256, 0, Mesh.alone(), loader_state)
 
 
 def targets_in(corpus, start, count):
@@ -35,15 +35,15 @@ def targets_in(corpus, start, count):
 @pytest.mark.parametrize(("setting", "of_long_chats"), [("drop", []), ("truncate", [16, 17, 18])])
 def test_a_setting_drops_or_truncates_them_and_plain_text_is_still_cut(chats, setting, of_long_chats):
     corpus = corpus_of(chats, long_chats=setting)
-    (cursor,) = corpus.history.cursors_at(0).values()
+    (cursor,) = corpus.loader_state.cursors_at(0).values()
     assert sorted(targets_in(corpus, 0, cursor.per_epoch)) == [2, 3, *of_long_chats, *range(34, 39), *range(61, 80)]
 
 
 @pytest.mark.parametrize("consumed", range(1, 6))
 def test_a_longer_seq_len_in_mid_epoch_trains_no_end_of_a_truncated_chat_alone(chats, consumed):
     before = corpus_of(chats, long_chats="truncate")
-    seen, after = targets_in(before, 0, consumed), corpus_of(chats, consumed, before.history, seq_len=13)
-    (cursor,) = after.history.cursors_at(consumed).values()
+    seen, after = targets_in(before, 0, consumed), corpus_of(chats, consumed, before.loader_state, seq_len=13)
+    (cursor,) = after.loader_state.cursors_at(consumed).values()
     of_long_chats = [16, 17, 18] if 16 in seen else range(16, 22)
     expected = [2, 3, *of_long_chats, *range(34, 39), 52, 53, *range(61, 80)]
     assert sorted(seen + targets_in(after, consumed, cursor.left)) == expected

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from megatron_pp import lm_trainer
-from megatron_pp.data.loader.prefetch import ReadAhead
+from megatron_pp.data.loader.prefetch import Prefetcher
 from megatron_pp.errors import FaultyRankError, StoreRefusedError
 from megatron_pp.storage.faults import is_transient
 from tests.fault_tolerance.fault_injection import FaultyKernel
@@ -29,14 +29,14 @@ def unbroken(tmp_path_factory, dataset):
 def test_a_store_that_refuses_after_the_first_step_is_raised_after_a_save(
     tmp_path, dataset, unbroken, read, step, saved
 ):
-    exp, real = quick_experiment(dataset, tmp_path / "run", *SHORT), getattr(ReadAhead, read)
+    exp, real = quick_experiment(dataset, tmp_path / "run", *SHORT), getattr(Prefetcher, read)
 
     def refusing(self, asked):
         if asked == step:
             raise StoreRefusedError("the credentials have expired")
         return real(self, asked)
 
-    with mock.patch.object(ReadAhead, read, refusing), pytest.raises(StoreRefusedError, match="have expired"):
+    with mock.patch.object(Prefetcher, read, refusing), pytest.raises(StoreRefusedError, match="have expired"):
         run(exp)
     assert saved_steps(tmp_path / "run") == saved
     assert curve(run(exp)[3:]) == curve(unbroken[3:])

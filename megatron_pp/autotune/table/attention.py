@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
-from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, Results, with_gradients
+from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, RandomTensors, Results, with_gradients
 from megatron_pp.autotune.table.libraries import CUDNN_FRONTEND, FLASH3, FLASH4
 from megatron_pp.autotune.table.requirements import AMPERE, BLACKWELL, HOPPER
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
@@ -51,7 +51,7 @@ def _case(problem: Problem, lengths: list[int], weight: float) -> Case:
     A backward is given the reference's output and log-sum-exp, so that it is correct after any correct forward.
     """
     shape: AttentionShape = problem.shape
-    randn = Dice(problem)
+    randn = RandomTensors(problem)
     tokens = sum(lengths)
     documents = Documents.find(torch.repeat_interleave(torch.tensor(lengths))[None], problem.device)
     spans = documents.spans(shape.window or 0)

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     """The weight of its time in the total. A rare worst case has 0, and counts only by its results and memory."""
 
 
-class Dice:
+class RandomTensors:
     """A source of random tensors that are the same for every kernel and rank. It leaves the global generator alone."""
 
     def __init__(self, problem: Problem, seed: int = 0) -> None:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_pp.autotune.table import libraries, requirements
 from megatron_pp.autotune.table.attention import packs
-from megatron_pp.autotune.table.correctness_checks import Case, Dice, Results, with_gradients
+from megatron_pp.autotune.table.correctness_checks import Case, RandomTensors, Results, with_gradients
 from megatron_pp.autotune.table.rows import Fixable, Kernel, Operation, each, ready
 from megatron_pp.device.accelerator import capability
 from megatron_pp.kernels.attention.packed_attention import Documents
@@ -33,7 +33,7 @@ def _cases(problem: Problem) -> Iterator[Case]:
 
 def _case(problem: Problem, batch: int, lengths: list[int], weight: float) -> Case:
     sizes = problem.shape
-    randn = Dice(problem)
+    randn = RandomTensors(problem)
     rows = batch, sum(lengths)
     documents = Documents.find(torch.repeat_interleave(torch.tensor(lengths)).expand(batch, -1), problem.device)
     # The first head remembers hundreds of tokens, and the last hardly one.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
-from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, Results, with_gradients
+from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, RandomTensors, Results, with_gradients
 from megatron_pp.autotune.table.libraries import QUACK
 from megatron_pp.autotune.table.linear import adding_to, converted_by, matmul_operands
 from megatron_pp.autotune.table.rows import Kernel, Need, Operation, Tier, ready
@@ -34,7 +34,7 @@ class _Operands:
     def __init__(self, problem: Problem, shape: GroupedShape) -> None:
         shapes = problem.shapes
         device = problem.device
-        self._randn = Dice(problem, seed=1)
+        self._randn = RandomTensors(problem, seed=1)
         tokens = min(shapes.expert_rows // shapes.top_k, MOST_TOKENS)
         rows = tokens * shapes.top_k
         shares = [2 + expert % 3 for expert in range(shapes.experts)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, Results
+from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, RandomTensors, Results
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels.linear import matmul
 from megatron_pp.kernels.linear.matmul import Matmuls
@@ -20,7 +20,7 @@ def converted_by(matmuls: Matmuls, weight: Tensor) -> tuple[Tensor, ...]:
 
 def matmul_operands(problem: Problem, rows: int, weight_shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns an input, a weight, an output gradient, and an fp32 total of the weight gradient's magnitude."""
-    randn = Dice(problem)
+    randn = RandomTensors(problem)
     *groups, outputs, inputs = weight_shape
     rows_per_matrix = rows / groups[0] if groups else rows
     total = randn(*weight_shape, dtype=torch.float32).mul_(rows_per_matrix**0.5)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
-from megatron_pp.autotune.table.correctness_checks import Case, Dice, Results, with_gradients
+from megatron_pp.autotune.table.correctness_checks import Case, RandomTensors, Results, with_gradients
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.distributed.collectives import Peers
 from megatron_pp.kernels.loss.cross_entropy import chunk_tokens, spare_rows
@@ -18,7 +18,7 @@ from megatron_pp.kernels.problem import Problem
 def _loss_case(problem: Problem, has_z_loss: bool) -> Case:
     shapes = problem.shapes
     vocab = shapes.vocab
-    randn = Dice(problem)
+    randn = RandomTensors(problem)
     tokens = min(shapes.tokens, chunk_tokens(vocab, problem.device))
     padded = randn(tokens, vocab + spare_rows(vocab)).mul_(4)  # so that some probabilities are large enough to count
     places = torch.arange(tokens, device=problem.device)

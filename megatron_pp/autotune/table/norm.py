@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
-from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, Dice, with_gradients
+from megatron_pp.autotune.table.correctness_checks import MOST_TOKENS, Case, RandomTensors, with_gradients
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels import apex, norm
 from megatron_pp.kernels.problem import Problem
@@ -14,7 +14,7 @@ from megatron_pp.kernels.problem import Problem
 def _cases(problem: Problem) -> Iterator[Case]:
     shapes, width = problem.shapes, problem.shape
     dtype = shapes.hidden_state_dtype if width == shapes.norm_widths[0] else shapes.dtype
-    randn = Dice(problem)
+    randn = RandomTensors(problem)
     tokens = min(shapes.tokens, MOST_TOKENS)
     eps = 0.5  # large, so that a kernel that ignores it fails
     inputs = {"the input": randn(tokens, width, dtype=dtype), "the weight": randn(width)}

@@ -66,7 +66,7 @@ class Operation(NamedTuple):
 
     tasks: Callable[[Shapes], Iterable[tuple[Any, str]]]
     """Lists each shape and direction at which a run performs the operation. Each gets a winner of its own."""
-    trial: Callable[[Problem], Iterator[Case]]
+    check_cases: Callable[[Problem], Iterator[Case]]
     """Yields the cases of the correctness check for the problem's shape and direction."""
     kernels: dict[str, Kernel]
     """The kernels by name, with the likely fastest first."""

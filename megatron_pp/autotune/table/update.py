@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_pp.autotune.table import requirements
-from megatron_pp.autotune.table.correctness_checks import Case, Dice, Results
+from megatron_pp.autotune.table.correctness_checks import Case, RandomTensors, Results
 from megatron_pp.autotune.table.rows import Kernel, Operation, Tier, each, ready
 from megatron_pp.kernels import apex
 from megatron_pp.kernels.optimizer import adamw
@@ -26,7 +26,7 @@ def _cases(problem: Problem) -> Iterator[Case]:
     number = 3  # of the step
     timed_elements = _UPDATED_ELEMENTS if problem.device.type == "cpu" else 8 * _UPDATED_ELEMENTS  # beyond the cache
     elements = problem.shape or timed_elements  # a caller that times nothing may ask for fewer
-    master, grad, first, second = state = Dice(problem)(4, elements, dtype=torch.float32)
+    master, grad, first, second = state = RandomTensors(problem)(4, elements, dtype=torch.float32)
     second.square_()
     grad[::3] = 0
     state[:, 1003:1024] = 0  # padding

@@ -19,7 +19,7 @@ from megatron_pp.checkpoint.huggingface.base_layout import BaseLayout
 from megatron_pp.checkpoint.inheritance import router_balancing
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.schema.dtypes import dtype_name
-from megatron_pp.data.sft.default_template import OwnFormat, template_of
+from megatron_pp.data.sft.default_template import DefaultFormat, template_of
 from megatron_pp.data.tokenize.encoding import usual_stop_ids
 from megatron_pp.data.tokenize.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from megatron_pp.errors import CheckpointError, DataError
@@ -120,7 +120,7 @@ def write_files_beside_adapter(checkpoint: Checkpoint, tokenizer: Tokenizer, fol
     write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_ids(checkpoint, tokenizer)})
 
 
-def save_tokenizer(tokenizer: Tokenizer, own_format: OwnFormat | None, folder: Path) -> dict[str, Any]:
+def save_tokenizer(tokenizer: Tokenizer, own_format: DefaultFormat | None, folder: Path) -> dict[str, Any]:
     """Saves the tokenizer, and returns its tokenizer_config.json. `own_format` is the template if it has none."""
     tokenizer.save(folder)
     if own_format and tokenizer.chat_template is None:

@@ -54,7 +54,7 @@ class Pretrained:
         outline = self._outline
 
         def is_stored(name: str) -> bool:
-            may_lack = name == VALUE_WEIGHT or outline.predicts_ahead(name) or name not in outline.shapes
+            may_lack = name == VALUE_WEIGHT or outline.is_in_mtp_layer(name) or name not in outline.shapes
             return name in self._in_files or not may_lack
 
         fill_from_parts((chunk for chunk in chunks if is_stored(chunk.name)), outline, self._read)

@@ -21,15 +21,15 @@ _MEANINGS = {
 }
 
 
-def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelConfig, is_whole: bool) -> None:
+def require_arguments(path: Path, saved: SavedArguments, cfg: MegatronPPModelConfig, is_fully_described: bool) -> None:
     """Raises ConfigError if an argument is missing that has no equivalent in `model_cfg`.
 
-    `is_whole` says that a config or a recipe gave all of `cfg`.
+    `is_fully_described` says that a config or a recipe gave all of `cfg`.
     """
     needed = ["apply_layernorm_1p"]
     if not saved.describes_a_model and not cfg.latent_attention:
         needed.append("rotary_interleaved")
-    if not saved.describes_a_model and not is_whole and not (cfg.moe and cfg.moe.swiglu_limit):
+    if not saved.describes_a_model and not is_fully_described and not (cfg.moe and cfg.moe.swiglu_limit):
         needed.append("swiglu")
     if missing := [f"--arg {name}=true or false ({_MEANINGS[name]})" for name in needed if not saved.has(name)]:
         raise ConfigError(

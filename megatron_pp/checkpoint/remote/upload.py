@@ -40,7 +40,7 @@ class Copy:
     state: str | None = None
     """The name of its manifest, which is one of `_STATES`, or None if it has none."""
     manifest_bytes: bytes | None = None
-    is_whole: bool = False
+    is_complete: bool = False
     """Whether all of its files are there with the right sizes. Checksums are verified only by a download."""
 
     @property
@@ -86,13 +86,13 @@ class MirroredCheckpoints:
         if state := next((state for state in _STATES if state in files), None):
             copy.state, copy.manifest_bytes = state, self._store.read(in_checkpoints(name, state))
         if state == MANIFEST_FILE and (listed := files_listed_in(copy.manifest_bytes)):
-            copy.is_whole = all(copy.sizes.get(file) == size for file, size in listed.items())
+            copy.is_complete = all(copy.sizes.get(file) == size for file, size in listed.items())
         return copy
 
     def has(self, name: str, manifest_bytes: bytes | None = None) -> bool:
         """Returns whether there is a complete copy of this name, and with this manifest if one is given."""
         copy = self.copies.get(name)
-        return copy is not None and copy.is_whole and manifest_bytes in (None, copy.manifest_bytes)
+        return copy is not None and copy.is_complete and manifest_bytes in (None, copy.manifest_bytes)
 
     def upload(self, source: Path, name: str, manifest_bytes: bytes, is_wanted: Callable[[], bool]) -> bool:
         """Sends the files that have not arrived yet, and returns whether it went on to the end.
@@ -112,7 +112,7 @@ class MirroredCheckpoints:
 
     def finish(self, name: str) -> None:
         """Marks an uploaded copy as complete, by giving its manifest its final name."""
-        self._set_state(name, MANIFEST_FILE).is_whole = True
+        self._set_state(name, MANIFEST_FILE).is_complete = True
 
     def withdraw(self, name: str) -> None:
         """Stops jobs from resuming from a copy. It takes two requests; `quarantine_withdrawn` copies all files."""
@@ -151,7 +151,7 @@ class MirroredCheckpoints:
         content = manifest_bytes or copy.manifest_bytes or b""
         if copy.state != state:
             self._store.write(in_checkpoints(name, state), content)
-        copy.state, copy.manifest_bytes, copy.is_whole = state, content, False
+        copy.state, copy.manifest_bytes, copy.is_complete = state, content, False
         copy.sizes.pop(state + TEMPORARY_SUFFIX, None)
         copy.sizes[state] = len(content)
         self.clear_old_states(name)

@@ -65,7 +65,7 @@ class Corpus:
     """The training and validation data of a run. Every rank builds one, and an error on any rank is raised on all.
 
     `phases` are those that are still to run. The first starts at the number of samples that the run has consumed.
-    `history` is the run's data-loader state so far, and the phases are appended to it.
+    `loader_state` is the run's data-loader state so far, and the phases are appended to it.
     """
 
     def __init__(
@@ -74,15 +74,15 @@ class Corpus:
         vocab_size: int | None,
         seed: int,
         mesh: Mesh,
-        history: LoaderState | None = None,
+        loader_state: LoaderState | None = None,
         is_quiet: bool = False,
     ) -> None:
         self._mesh = mesh
-        self.history = history or LoaderState(is_strict=True)
-        self._seed = self.history.seed_of_order(seed)
+        self.loader_state = loader_state or LoaderState(is_strict=True)
+        self._seed = self.loader_state.seed_of_order(seed)
         self._is_quiet = is_quiet or mesh.rank != 0
         self._epochs: dict[str, Epochs] = {}
-        date = fix_template_date(self.history, phases[0].cfg, mesh)
+        date = fix_template_date(self.loader_state, phases[0].cfg, mesh)
         tokenizer_name = phases[0].cfg.tokenizer
         with mesh.sync_errors():
             named_tokenizer = load_tokenizer(tokenizer_name, template_date=date) if tokenizer_name else None
@@ -93,15 +93,15 @@ class Corpus:
                     planned.cfg,
                     f"{planned.key}.paths",
                     named_tokenizer,
-                    self.history.known_texts(),
+                    self.loader_state.known_texts(),
                     knows_vocabulary=bool(vocab_size or named_tokenizer),
                     mesh=mesh,
-                    is_strict=self.history.is_strict,
+                    is_strict=self.loader_state.is_strict,
                 )
             with mesh.sync_errors():
                 require_one_vocabulary(datasets, named_tokenizer)  # first, since another tokenizer gives other lengths
                 self._check_templates(planned.cfg, datasets, named_tokenizer)
-                Splitter(self.history, datasets, planned.cfg, named_tokenizer).enter()
+                Splitter(self.loader_state, datasets, planned.cfg, named_tokenizer).enter()
                 self.phases.append(self._open_phase(planned, datasets))
         of_all_phases = [dataset for phase in self.phases for dataset in phase.datasets]
         self.datasets = list({dataset.content_id: dataset for dataset in of_all_phases}.values())
@@ -129,7 +129,7 @@ class Corpus:
 
     def _check_templates(self, cfg: DataConfig, datasets: list[Dataset], tokenizer: Tokenizer | None) -> None:
         """Checks each preprocessed file's chat template against the run's, and logs the warnings."""
-        dropping = cfg.record_keys(self.history.is_strict).dropping
+        dropping = cfg.record_keys(self.loader_state.is_strict).dropping
         notes: dict[str, Notes] = {}
         for dataset in datasets:
             if tokenizer and dataset.token_file and dataset.record:
@@ -142,8 +142,8 @@ class Corpus:
     def _open_phase(self, planned: PlannedPhase, datasets: list[Dataset]) -> OpenPhase:
         """Cuts a phase's datasets into windows, and appends their blend to the data-loader state."""
         cfg = planned.cfg
-        sources = self.history.sources
-        handling = handling_of_long_chats(cfg.long_chats, self.history.is_strict)
+        sources = self.loader_state.sources
+        handling = handling_of_long_chats(cfg.long_chats, self.loader_state.is_strict)
         datasets = self._with_training_tokens(datasets)
         splits = []
         cuts = []
@@ -174,11 +174,11 @@ class Corpus:
 
         A dataset may have none because it is a copy of held-out files, or because only those remain of a folder.
         """
-        splits = (self.history.sources[dataset.content_id].split for dataset in datasets)
+        splits = (self.loader_state.sources[dataset.content_id].split for dataset in datasets)
         kept = [dataset for dataset, split in zip(datasets, splits, strict=True) if split and split.stop > 1]
         paths = {dataset.path for dataset in kept}
         if lost := next((dataset for dataset in datasets if dataset.path not in paths), None):
-            if self.history.sources[lost.content_id].follows:
+            if self.loader_state.sources[lost.content_id].follows:
                 raise DataError(
                     f"all of {lost.stream.name} is held out, as a part of the data that it was first in",
                     advice="take it out of the paths",
@@ -222,7 +222,7 @@ class Corpus:
 
         Nothing is appended if the blend equals the last one, apart from the names or the order of its paths.
         """
-        phases = self.history.phases
+        phases = self.loader_state.phases
         consumed = planned.first_sample
         # Shards that all start together need no common group to keep them in the same epoch.
         single_groups = [Group(weight, [start]) for start, weight in zip(starts, weights, strict=True)]
@@ -230,7 +230,7 @@ class Corpus:
         if not phases or consumed == phases[0].first_sample:
             phases[:] = [from_the_start]
         elif not phases[-1].blends_like(from_the_start):
-            reached = self.history.cursors_at(consumed)
+            reached = self.loader_state.cursors_at(consumed)
             groups = [Group(0.0, []) for _ in planned.cfg.paths]
             for dataset, start, weight in zip(datasets, starts, weights, strict=True):
                 if cursor := reached.get(start.source):
@@ -276,10 +276,10 @@ class Corpus:
 
     def samples(self, start: int, stop: int) -> list[Sample]:
         """Returns the run's samples `start` to `stop`, which may lie in the past."""
-        cursors = self.history.cursors_of(start, stop)
+        cursors = self.loader_state.cursors_of(start, stop)
         for cursor in cursors:
             if cursor.source not in self._epochs:
-                name = self.history.sources[cursor.source].name
+                name = self.loader_state.sources[cursor.source].name
                 raise DataError(
                     f"samples {start:,} to {stop:,} come in part from {name}", advice="add it to data_cfg.paths again"
                 )
@@ -288,7 +288,7 @@ class Corpus:
     def train_batch(self, consumed: int, global_size: int, micro_size: int) -> list[dict[str, Tensor]]:
         """Returns this data-parallel rank's micro-batches of the global batch that follows `consumed` samples."""
         share = self._mesh.share_of(range(consumed, consumed + global_size))
-        seq_len = self.history.phase_of(consumed).seq_len
+        seq_len = self.loader_state.phase_of(consumed).seq_len
         return micro_batches(self.samples(share.start, share.stop), micro_size, seq_len, self.vocab_size)
 
     def validation_batches(
@@ -304,10 +304,12 @@ class Corpus:
         return list(held_out.batches(count * global_size, global_size, micro_size))
 
 
-def fix_template_date(history: LoaderState, cfg: DataConfig, mesh: Mesh) -> str:
+def fix_template_date(loader_state: LoaderState, cfg: DataConfig, mesh: Mesh) -> str:
     """Returns the run's date for chat templates, and records it. It uses rank 0's clock, since nodes' may differ."""
-    history.template_date = mesh.broadcast_object(template_day(cfg.template_date or history.template_date).isoformat())
-    return history.template_date
+    loader_state.template_date = mesh.broadcast_object(
+        template_day(cfg.template_date or loader_state.template_date).isoformat()
+    )
+    return loader_state.template_date
 
 
 def _too_few_tokens(dataset: Dataset) -> DataError:

@@ -53,14 +53,16 @@ class DataSource:
 class PlugInData:
     """The counterpart of `Corpus` for a plug-in. Every rank builds one, and an error on any rank is raised on all."""
 
-    def __init__(self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, history: LoaderState) -> None:
+    def __init__(
+        self, cfg: DataConfig, vocab_size: int | None, seed: int, mesh: Mesh, loader_state: LoaderState
+    ) -> None:
         assert cfg.source is not None
         self.name = f"data_cfg.source ({cfg.source.tag})"
-        self.history = history
+        self.loader_state = loader_state
         self._seq_len = cfg.seq_len
-        self._seed = history.seed_of_order(seed)
+        self._seed = loader_state.seed_of_order(seed)
         self._mesh = mesh
-        date = fix_template_date(history, cfg, mesh)
+        date = fix_template_date(loader_state, cfg, mesh)
         with mesh.sync_errors():
             tokenizer = load_tokenizer(cfg.tokenizer, template_date=date)
             with explaining_user_errors(f"build() of {self.name}", DataError):
@@ -162,7 +164,7 @@ class PlugInData:
     def index_of(self, sample: int) -> int:
         """Returns the index in the source of the run's sample number `sample`."""
         if self.train_samples is None:
-            return self.history.first_index + sample
+            return self.loader_state.first_index + sample
         epoch, place = divmod(sample, self.train_samples)
         return shuffled(place, self.train_samples, derive_seed(self._seed, "data", epoch))
 

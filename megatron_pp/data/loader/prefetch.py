@@ -22,7 +22,7 @@ _STEPS_AHEAD_FROM_URLS = 8
 """The steps that are prefetched from URLs. A sample takes several requests in a row, which may outlast a step."""
 
 
-class ReadAhead:
+class Prefetcher:
     """Prefetches batches. A batch is a pure function of its sample numbers, so one that is never used changes nothing.
 
     Local data and plug-ins are read on one thread, so a plug-in need not be thread-safe. From URLs, several steps are

@@ -77,14 +77,14 @@ def open_validation_set(
     vocab_size: int,
     mesh: Mesh,
     trained_on: Sequence[Dataset] = (),
-    history: LoaderState | None = None,
+    loader_state: LoaderState | None = None,
 ) -> ValidationSet:
     """Returns all of `paths` as a validation set, read with `cfg` and cut to its `seq_len`. Every rank must call it.
 
     `key` is the name of `paths` in messages. Given a run's data-loader state, it refuses a set that the run trains on,
     and records any other set there. A run that an earlier release began gets an empty set in place of the refusal.
     """
-    is_strict = history is None or history.is_strict
+    is_strict = loader_state is None or loader_state.is_strict
     handling = handling_of_long_chats(cfg.long_chats, is_strict)
     datasets = open_datasets(replace(cfg, paths=paths), key, tokenizer, [], True, mesh, is_strict)
     with mesh.sync_errors():
@@ -107,7 +107,7 @@ def open_validation_set(
             raise DataError(
                 f"{key}: {', '.join(without_credentials(paths))} has too few tokens to score", advice="add data"
             )
-        if history and not _record_if_untrained(key, datasets, history, is_quiet=mesh.rank != 0):
+        if loader_state and not _record_if_untrained(key, datasets, loader_state, is_quiet=mesh.rank != 0):
             opened = ValidationSet([], cfg.seq_len, vocab_size, mesh)
     if mesh.rank == 0:
         for dataset in datasets:
@@ -115,32 +115,32 @@ def open_validation_set(
     return opened
 
 
-def _record_if_untrained(key: str, datasets: list[Dataset], history: LoaderState, is_quiet: bool) -> bool:
+def _record_if_untrained(key: str, datasets: list[Dataset], loader_state: LoaderState, is_quiet: bool) -> bool:
     """Records a set in the data-loader state and returns True, if the weights were never trained on any of it.
 
     Otherwise it raises DataError, or warns and returns False in a run that an earlier release began.
     """
-    history.fill_in_splits()
+    loader_state.fill_in_splits()
     names = {content_of(dataset.content_id): dataset.stream.name for dataset in datasets}
     files = [part for dataset in datasets for part in dataset.parts if part.size]
     # A file of the set may also have been trained on under its name, before records were appended.
     name_ids = {name for dataset in datasets for name in dataset.name_ids}
-    namesakes = [source for source in history.known_texts() if not name_ids.isdisjoint(source.name_ids)]
+    namesakes = [source for source in loader_state.known_texts() if not name_ids.isdisjoint(source.name_ids)]
     parts = parts_of([part.path for part in files], namesakes)
     names |= {part.file_id: str(part.path) for part in (*files, *parts)}
     for dataset in datasets:
         if dataset.record:
             names |= dict.fromkeys(dataset.record.files, dataset.stream.name)
-    if (found := history.find_source(names)) is None:
-        history.named_sets = sorted({*history.named_sets, *names})
+    if (found := loader_state.find_source(names)) is None:
+        loader_state.named_sets = sorted({*loader_state.named_sets, *names})
         return True
     content, source = found
-    is_own = any(source is own for own in history.sources.values())
+    is_own = any(source is own for own in loader_state.sources.values())
     problem = (
         f"{key}: {names[content]} is {'also trained on' if is_own else 'what checkpoint_cfg.init_from trained on'}"
     )
     problem += f" (in {source.path or source.name}), so its loss would flatter the model"
-    if history.is_strict:
+    if loader_state.is_strict:
         before = ", or take it out of the paths before the run trains on it" if is_own else ""
         raise DataError(problem, advice=f"name other data for validation{before}")
     if not is_quiet:

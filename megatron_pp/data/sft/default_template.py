@@ -13,10 +13,10 @@ from megatron_pp.data.sft.chat_template import require_known_roles
 from megatron_pp.data.sft.dropped_content import omission_of_field
 from megatron_pp.data.sft.template_inputs import as_json, with_argument_objects, with_text_content
 
-OwnFormat = Literal["pair", "conversation"]
+DefaultFormat = Literal["pair", "conversation"]
 """A variant of the default format: a bare prompt and response, or turns under the names of their roles."""
 
-_SOURCES: dict[OwnFormat, str] = {
+_SOURCES: dict[DefaultFormat, str] = {
     "pair": """\
 {%- for message in messages %}
     {{- message.content }}{{ eos_token if message.role == 'assistant' }}
@@ -36,21 +36,21 @@ _SOURCES: dict[OwnFormat, str] = {
 }
 
 
-def format_of(chat: Chat) -> OwnFormat:
+def format_of(chat: Chat) -> DefaultFormat:
     return "pair" if chat.is_pair and not any(map(chat.variables.get, ("tools", "documents"))) else "conversation"
 
 
-def format_for_both(one: OwnFormat | None, other: OwnFormat | None) -> OwnFormat | None:
+def format_for_both(one: DefaultFormat | None, other: DefaultFormat | None) -> DefaultFormat | None:
     """Returns the format to serve a model in after training on both. Conversations take precedence over pairs."""
     return one if one == "conversation" else other or one
 
 
-def template_of(own_format: OwnFormat, start_text: str) -> str:
+def template_of(own_format: DefaultFormat, start_text: str) -> str:
     """Returns the format as a chat template. `start_text` is what the tokenizer puts before each document."""
     return f"{{{{ {json.dumps(start_text, ensure_ascii=False)} }}}}\n{_SOURCES[own_format]}"
 
 
-def prompt_in(own_format: OwnFormat, messages: list[Message]) -> str:
+def prompt_in(own_format: DefaultFormat, messages: list[Message]) -> str:
     """Returns the prompt that makes the model answer `messages` in this format."""
     render, _ = _compiled(own_format)
     return render(messages=messages, add_generation_prompt=True)
@@ -83,7 +83,7 @@ def exchanges(chat: Chat, notes: Notes) -> Iterator[tuple[str, str, bool]]:
 
 
 @functools.cache
-def _compiled(own_format: OwnFormat) -> tuple[functools.partial[str], str]:
+def _compiled(own_format: DefaultFormat) -> tuple[functools.partial[str], str]:
     """Returns a function that renders messages, and the text that opens a response."""
     environment = jinja2.Environment()
     environment.filters["tojson"] = as_json  # as transformers' own, which escapes no HTML

@@ -16,7 +16,7 @@ import numpy as np
 from megatron_pp.data.formats.indexed_dataset import INDEX_HEADER, INDEX_MAGIC
 from megatron_pp.data.formats.loss_mask import INDEX_MARK, MASK_SUFFIX, LossMaskWriter
 from megatron_pp.data.formats.notes import Notes
-from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
+from megatron_pp.data.sft.default_template import DefaultFormat, format_for_both
 from megatron_pp.data.tokenize.encoding import Encoded
 from megatron_pp.errors import DataError
 
@@ -37,7 +37,7 @@ class Written:
     has_mask: bool = False
     stop_ids: set[int] = field(default_factory=set)
     """The tokens that end its texts and responses. There are none if all its records were pre-tokenized."""
-    own_chat_format: OwnFormat | None = None
+    own_chat_format: DefaultFormat | None = None
     has_given_ids: bool = False
     """Whether any record was pre-tokenized."""
     is_used: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=bool))

@@ -9,7 +9,7 @@ from megatron_pp.data.readers.chat import Chat, Message
 from megatron_pp.data.readers.documents import Document, Part
 from megatron_pp.data.readers.token_records import Tokens
 from megatron_pp.data.sft import default_template, response_spans
-from megatron_pp.data.sft.default_template import OwnFormat, format_for_both
+from megatron_pp.data.sft.default_template import DefaultFormat, format_for_both
 from megatron_pp.data.tokenize.tokenizer import HuggingFaceTokenizer, Tokenizer
 from megatron_pp.errors import DataError
 
@@ -24,7 +24,7 @@ class ChatFormat(NamedTuple):
 
     stop_ids: frozenset[int] = frozenset()
     """The tokens that end the data's texts and responses."""
-    own_format: OwnFormat | None = None
+    own_format: DefaultFormat | None = None
     """The default format that the data's chats were given, if the tokenizer has no chat template."""
 
     def joined(self, other: "ChatFormat") -> "ChatFormat":

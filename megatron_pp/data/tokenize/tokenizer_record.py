@@ -16,7 +16,7 @@ from megatron_pp.config.data import Dropping
 from megatron_pp.data.formats.url_file import UrlFile
 from megatron_pp.data.formats.url_path import DataPath
 from megatron_pp.data.sft.chat_template import digest_of
-from megatron_pp.data.sft.default_template import OwnFormat, template_of
+from megatron_pp.data.sft.default_template import DefaultFormat, template_of
 from megatron_pp.errors import DataError
 from megatron_pp.storage.retry import retried
 from megatron_pp.storage.versioned_json import UnknownVersionError, decode_versioned
@@ -49,7 +49,7 @@ class TokenizerRecord(msgspec.Struct):
     """The size of the tokenizer's vocabulary."""
     files: list[str] = []
     """The ids of the text files that `preprocess` made it from."""
-    own_chat_format: OwnFormat | None = None
+    own_chat_format: DefaultFormat | None = None
     """The default format that the chats were given, if the tokenizer has no chat template."""
     chat_template: str | None = None
     """A digest of the template that rendered its chats."""

@@ -84,7 +84,7 @@ def kernel_tests(kernels: Mapping[str, Winners]) -> list[KernelTest]:
 def _table_test(operation: str, winner: Winner, problem: Problem) -> KernelTest:
     def cases(_seed: int) -> Iterable[Case]:
         """The table's inputs never change, so a healthy kernel has about the same error at every check."""
-        return itertools.islice(TABLE[operation].trial(problem), 1 if operation in _FIRST_CASE_ONLY else None)
+        return itertools.islice(TABLE[operation].check_cases(problem), 1 if operation in _FIRST_CASE_ONLY else None)
 
     tolerance = measure.tolerance_of(operation, problem)
     highest = _LARGEST_ROUNDING * tolerance

@@ -118,7 +118,7 @@ class ReplicaChecksums:
             unsharded = [(weights, range(weights.parts)) for weights in alike if weights.has_all_shards]
             self._comparisons += [
                 _Comparison(replicas, [*unsharded]),
-                _Comparison(mesh.copies[split], _own_parts(alike)),
+                _Comparison(mesh.hsdp_peers[split], _own_parts(alike)),
             ]
         routers = [module for module in model.modules() if isinstance(module, Router)]
         self._comparisons.append(_Comparison(mesh.stage, _own_parts([_ReplicatedBiases(routers)] if routers else [])))

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Peers, as_sequence, group_of, start_all_to_all, swap_parts
+from megatron_pp.distributed.collectives import Peers, all_to_all_equal_parts, as_sequence, group_of, start_all_to_all
 
 
 def to_stripes(parts: Tensor, peers: Peers) -> Tensor:
@@ -22,14 +22,14 @@ def to_stripes(parts: Tensor, peers: Peers) -> Tensor:
     The number of parts times the number of stripes is `peers.size`.
     """
     if len(parts) == peers.size:  # the compiler can fuse this form's copies with their neighbours
-        return as_sequence(swap_parts(parts, peers))
+        return as_sequence(all_to_all_equal_parts(parts, peers))
     return _to_stripes(parts, peers.handle, len(parts), peers.size // len(parts))
 
 
-def to_runs(stripe: Tensor, peers: Peers, parts: int) -> Tensor:
+def to_shards(stripe: Tensor, peers: Peers, parts: int) -> Tensor:
     """Exchanges stripes for sequence shards, which is the inverse of `to_stripes`."""
     if parts == peers.size:
-        return swap_parts(stripe.unflatten(1, (parts, -1)).transpose(0, 1), peers)
+        return all_to_all_equal_parts(stripe.unflatten(1, (parts, -1)).transpose(0, 1), peers)
     return _to_shards(stripe, peers.handle, parts, peers.size // parts)
 
 
@@ -57,7 +57,7 @@ def _to_stripes(shards: Tensor, handle: Tensor, parts: int, stripes: int) -> Ten
     return start_all_to_all(rows.flatten(0, 1), shard_counts, stripe_counts, group).wait().transpose(0, 1).contiguous()
 
 
-@torch.library.custom_op("megatron_pp::to_runs", mutates_args=())
+@torch.library.custom_op("megatron_pp::to_shards", mutates_args=())
 def _to_shards(stripe: Tensor, handle: Tensor, parts: int, stripes: int) -> Tensor:
     group, shards = group_of(handle), _allocate_shards(stripe, handle, parts, stripes)
     places, shard_counts, stripe_counts = _counts(group, shards.shape[2], stripes)

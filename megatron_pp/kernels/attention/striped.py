@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Transfer, group_of, start_shift
+from megatron_pp.distributed.collectives import Transfer, group_of, start_ring_shift
 from megatron_pp.kernels.attention.backend import Backend, Spans
 
 _HUGE_LSE = 1e30  # as a log-sum-exp, it makes every probability 0; infinity could give a NaN
@@ -37,7 +37,7 @@ class Stripes(NamedTuple):
     size: int
 
 
-def visits(stripes: int, window: int | None) -> int:
+def other_stripes_seen(stripes: int, window: int | None) -> int:
     """Counts the other stripes that a query sees, which is all of them unless the sliding window is very short."""
     return min(stripes, window or stripes) - 1
 
@@ -78,11 +78,11 @@ class _Ring:
     def send(self, k: Tensor, v: Tensor, distance: int) -> Transfer:
         """Starts sending k and v to the rank whose stripe is `distance` ahead. `_split` separates what arrives."""
         both = torch.cat([k.flatten(), v.flatten()])
-        return start_shift(both, distance, self._group, torch.empty_like(both), self._count)
+        return start_ring_shift(both, distance, self._group, torch.empty_like(both), self._count)
 
     def each_stripe(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Yields each distance with its keys and values, this rank's first. The next ones are sent meanwhile."""
-        last = visits(self._count, self._window)
+        last = other_stripes_seen(self._count, self._window)
         here = k, v
         for distance in range(last):
             transfer = self.send(k, v, distance + 1)

@@ -64,7 +64,7 @@ class WeightQueue:
 
     @contextlib.contextmanager
     def keeping_a_backlog(self) -> Iterator[None]:
-        """Holds back the newest jobs of the `with` body until `fill_a_wait` is called or the body ends."""
+        """Holds back the newest jobs of the `with` body until `run_overlapped_work` is called or the body ends."""
         self._backlog = deque()
         try:
             yield
@@ -83,7 +83,7 @@ class WeightQueue:
         else:
             job.run()
 
-    def fill_a_wait(self) -> None:
+    def run_overlapped_work(self) -> None:
         """Runs half of the backlog to overlap with a collective, and leaves the rest for the next one."""
         if self._backlog:
             run_jobs(self._backlog, keep=len(self._backlog) // 2)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Peers, stack_over
+from megatron_pp.distributed.collectives import Peers, all_gather_stacked
 from megatron_pp.kernels.loss.z_loss import ZLoss
 
 # A CPU walks the softmax's passes over this many logits at a time, so that they stay in its cache.
@@ -117,7 +117,7 @@ def over_the_vocabulary(own: Tensor, peers: Peers) -> tuple[Tensor, Tensor]:
     """Returns each token's log-sum-exp and target logit, from the `statistics` of every peer's vocabulary shard."""
     if peers.size == 1:
         return own[0], own[1]
-    gathered = stack_over(own, peers)  # [peer, 2, tokens]
+    gathered = all_gather_stacked(own, peers)  # [peer, 2, tokens]
     return gathered[:, 0].logsumexp(0), gathered[:, 1].sum(0)
 
 

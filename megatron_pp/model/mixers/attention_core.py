@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_pp.kernels.attention.packed_attention import decoding_attention, default_attention
-from megatron_pp.kernels.attention.striped import visits
+from megatron_pp.kernels.attention.striped import other_stripes_seen
 from megatron_pp.kernels.problem import AttentionShape
 from megatron_pp.model.modules.described import CostSetting, ModuleCost
 from megatron_pp.model.modules.pack import Pack
@@ -76,7 +76,7 @@ class AttentionCore(nn.Module):
             kept += heads.queries * heads.value_dim
         # Striped attention sends keys and values to the other ranks once in the forward, and twice in the backward,
         # counting their gradients. The planner takes both passes' communication as equal, and 1 / cp of it as local.
-        sent = 1.5 * visits(cp // parts, self.window) * groups * (heads.key_dim + heads.value_dim)
+        sent = 1.5 * other_stripes_seen(cp // parts, self.window) * groups * (heads.key_dim + heads.value_dim)
         return ModuleCost(
             kept_bytes=kept * setting.element_bytes + 4 * heads.queries,  # and each head's log-sum-exp
             score_multiplications=heads.queries * (heads.key_dim + heads.value_dim),

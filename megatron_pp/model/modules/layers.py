@@ -120,7 +120,7 @@ class Linear(Projection):
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
         """Returns the output, with any adapters' terms and the bias. `seeds` are for the adapters' dropout."""
-        y = self.product(x)
+        y = self.apply_weight(x)
         if self.lora is not None:
             y = self.lora(x, y, seeds)
         return y if self.bias is None else y + self.bias
@@ -129,7 +129,7 @@ class Linear(Projection):
         """Splits an output into the outputs of the fused projections."""
         return split_in_proportion(y, self.widths)
 
-    def product(self, x: Tensor) -> Tensor:
+    def apply_weight(self, x: Tensor) -> Tensor:
         """Multiplies `x` by the weight. Tensor parallelism overrides this method and those below it."""
         whole = self.gathered(x)
         weight = with_spare_rows(self.weight, self.spare_rows)

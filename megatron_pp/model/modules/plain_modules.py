@@ -21,8 +21,8 @@ class PlainLinear(Linear):
         vars(self).update(vars(plain))  # takes over its weight and bias, and any hook or attribute that its owner added
         self.defers_weight_gradient = False
 
-    def product(self, x: Tensor) -> Tensor:
-        return super().product(x[None])[0] if x.ndim == 1 else super().product(x)
+    def apply_weight(self, x: Tensor) -> Tensor:
+        return super().apply_weight(x[None])[0] if x.ndim == 1 else super().apply_weight(x)
 
 
 def _is_replaceable(module: nn.Module) -> TypeGuard[nn.Linear]:

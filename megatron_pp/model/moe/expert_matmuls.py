@@ -15,7 +15,7 @@ class _Adapter(NamedTuple):
     b: GroupedLinear
 
 
-def adapters_drop(experts: Experts) -> bool:
+def adapters_have_dropout(experts: Experts) -> bool:
     """Returns whether the experts' adapters have dropout. Each then reads a masked copy of its input."""
     return any(isinstance(module, Dropout) and module.probability for module in experts.modules())
 
@@ -31,7 +31,7 @@ def fused_matmuls(experts: Experts) -> dict[str, FusedExpertsShape]:
 def grouped_matmuls(experts: Experts, is_fused: bool, in_fp8: bool) -> dict[GroupedLinear, ByDirection]:
     """Returns the shapes of the GEMMs that have no fused activation. Under FP8, an adapter's term is its own GEMM."""
     found: dict[GroupedLinear, ByDirection] = {}
-    drops = adapters_drop(experts)
+    drops = adapters_have_dropout(experts)
     first = _shape_of(experts.gate_up)._replace(takes_tokens=True, interleaves=is_fused and not experts.limit)
     second = _shape_of(experts.down)._replace(gives_tokens=True)
     for linear, shape in ((experts.gate_up, first), (experts.down, second)):

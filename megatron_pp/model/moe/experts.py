@@ -38,7 +38,7 @@ class Experts(nn.Module):
         self.fused_kernel: FusedKernel | None = None
         """The kernel that runs the experts as one operation. Without it, the activation is a separate pass."""
         self._plain_activation: Callable[..., Tensor] = gated_clamped_swiglu if self.limit else gated_swiglu
-        self.activation = self._plain_activation
+        self.activation: Callable[..., Tensor] = self._plain_activation
 
     def forward(self, x: Tensor, routes: Routes, gates: Tensor, seeds: Tensor | None) -> Tensor:
         """Takes `x` of [tokens, hidden]. The gates, and the seeds of the adapters' dropout, are [tokens, top_k]."""

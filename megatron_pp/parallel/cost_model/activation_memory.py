@@ -51,7 +51,7 @@ class Activations:
         setting = CostSetting.of(cfg, workload.seq_len, self._matmul_element_bytes)
         self._fp8_scratch = self._largest_fp8_scratch(outline) if cfg.fp8 else 0
         self._layers = self._per_layer(outline, setting)
-        self._sublayers = self._per_layer(outline.halved, setting)
+        self._sublayers = self._per_layer(outline.by_sublayer, setting)
         self._ends = {"embedding": self._embedding(), "end": self._end()}
         self.logits_buffer, self.logits = self._logits()
 

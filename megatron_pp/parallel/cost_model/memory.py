@@ -94,7 +94,7 @@ class MemoryModel:
         self._is_cpu = is_cpu
         self._stage_ranks = workload.data_ranks * parallel.tp * parallel.cp
         self.activations = Activations(cfg, inventory.outline, workload, is_cpu)
-        self.stream = self.activations.hidden_states
+        self.hidden_state_bytes = self.activations.hidden_states
         """The bytes of the hidden states that one stage sends to the next."""
         self._lowest_trained_layer = inventory.outline.lowest_trained_layer
         self.needs = self._needs_of(usual_head_use(cfg), True, self._lowest_trained_layer)
@@ -157,7 +157,9 @@ class MemoryModel:
 
     def room(self, limit: float) -> tuple[float, ...]:
         """Returns the bytes that a limit leaves each rank for its footprints."""
-        return tuple(limit - self._at_rest(rank).total - SENDS_HELD * self.stream for rank in range(len(self.state)))
+        return tuple(
+            limit - self._at_rest(rank).total - SENDS_HELD * self.hidden_state_bytes for rank in range(len(self.state))
+        )
 
     def programs(self, timeline: Timeline) -> list[Program]:
         """Returns each pipeline rank's program, without layer steps."""
@@ -199,7 +201,9 @@ class MemoryModel:
                     during = moments[0] if share_done < 1 else now
                     moments.append(during.plus(profile.change, share_done).plus(buffer))
                     now = now.plus(buffer)
-                moment = max(moments, key=_total).plus(RankMemory(activations=self.stream), waiting + sending)
+                moment = max(moments, key=_total).plus(
+                    RankMemory(activations=self.hidden_state_bytes), waiting + sending
+                )
                 peak = max(peak, moment, key=_total)
                 most_on_host = max(most_on_host, moments[0].host)
                 now = now.plus(profile.change)

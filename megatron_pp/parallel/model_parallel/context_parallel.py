@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Peers, stack_over
+from megatron_pp.distributed.collectives import Peers, all_gather_stacked
 from megatron_pp.distributed.mesh import Mesh
-from megatron_pp.kernels.attention.all_to_all import to_runs, to_stripes
+from megatron_pp.kernels.attention.all_to_all import to_shards, to_stripes
 from megatron_pp.kernels.attention.striped import Stripes
 from megatron_pp.kernels.delta_rule.gated_delta_rule import filters_by_head
 from megatron_pp.model.decoder import Decoder
@@ -76,7 +76,7 @@ class SplitAttentionCore(AttentionCore):
             out = super().forward(q, k, v, pack, sinks)
         else:
             out = self.kernel(q, k, v, pack.documents, self.window, sinks, Stripes(peers.handle, peers.size // parts))
-        return to_runs(out.flatten(2), peers, parts).movedim(0, 2).flatten(2).unflatten(2, (-1, v.shape[3]))
+        return to_shards(out.flatten(2), peers, parts).movedim(0, 2).flatten(2).unflatten(2, (-1, v.shape[3]))
 
 
 class SplitDeltaCore(DeltaCore):
@@ -115,7 +115,7 @@ class SplitDeltaCore(DeltaCore):
         )
         q, k, v, gates = self._whole_sequences([copied(q), copied(k), divided(v), copied(torch.stack([b, a], dim=-1))])
         output = super().forward(q, k, v, gates[..., 0], gates[..., 1], own_weights, pack)
-        shards = to_runs(output, self.peers, self.peers.size)
+        shards = to_shards(output, self.peers, self.peers.size)
         # [head part, column part, batch, seq / cp, heads, columns] -> [batch, seq / cp, all heads, value_dim]
         return shards.unflatten(0, (head_parts, -1)).permute(2, 3, 0, 4, 1, 5).flatten(4, 5).flatten(2, 3)
 
@@ -170,7 +170,7 @@ class _AllGatherOutputs(torch.autograd.Function):
         ranges = [part_of(size, peers.size, rank) for rank in range(peers.size)]
         ctx.own = dim, ranges[peers.rank].start, len(ranges[peers.rank])
         spare = max(map(len, ranges)) - part.shape[dim]
-        stacked = stack_over(torch.nn.functional.pad(part, (0, 0) * (part.ndim - 1 - dim) + (0, spare)), peers)
+        stacked = all_gather_stacked(torch.nn.functional.pad(part, (0, 0) * (part.ndim - 1 - dim) + (0, spare)), peers)
         return torch.cat([padded.narrow(dim, 0, len(own)) for padded, own in zip(stacked, ranges, strict=True)], dim)
 
     @staticmethod

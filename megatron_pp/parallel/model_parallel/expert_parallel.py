@@ -19,7 +19,7 @@ from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.layers import GroupedLinear
 from megatron_pp.model.moe.experts import Experts
 from megatron_pp.model.moe.layer import MoE, Routed, choice_seeds
-from megatron_pp.model.shard import Shard, Shards, cut, part_of
+from megatron_pp.model.shard import Shard, Shards, part_of, shrink_to_shard
 
 
 def shard_experts(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
@@ -30,12 +30,12 @@ def shard_experts(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
         if isinstance(module, GroupedLinear):
             own = part_of(len(module.weight), mesh.ep, mesh.experts.rank)
             for parameter in module.parameters(recurse=False):
-                cut(parameter, Shard(tuple(parameter.shape), 0, (own,), "expert"), shards)
+                shrink_to_shard(parameter, Shard(tuple(parameter.shape), 0, (own,), "expert"), shards)
         elif isinstance(module, MoE):
-            module.exchange = _Exchange(mesh, module.cfg.num_experts // mesh.ep)
+            module.exchange = TokenDispatcher(mesh, module.cfg.num_experts // mesh.ep)
 
 
-class _Exchange:
+class TokenDispatcher:
     """The token dispatcher of one MoE layer."""
 
     def __init__(self, mesh: Mesh, experts_of_a_rank: int) -> None:

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from megatron_pp.distributed.collectives import (
     Peers,
     Transfer,
+    all_gather_sequence,
+    all_gather_stacked,
     as_sequence,
-    gather_sequence,
-    stack_over,
-    start_stack,
-    sum_to_own_sequence,
+    reduce_scatter_sequence,
+    start_all_gather_stacked,
 )
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.fp8 import linear
@@ -34,7 +34,7 @@ from megatron_pp.kernels.tensor_parallel import column_linear, kernel_number, ro
 from megatron_pp.model.decoder import Decoder
 from megatron_pp.model.modules.described import Declaration, own_declarations
 from megatron_pp.model.modules.layers import Embedding, FeatureSum, Linear, OwnGroups, WholeSequence
-from megatron_pp.model.shard import Shard, Shards, cut, part_of
+from megatron_pp.model.shard import Shard, Shards, part_of, shrink_to_shard
 
 
 class _SplitLinear(Linear):
@@ -77,13 +77,13 @@ class ColumnLinear(_SplitLinear):
     It keeps only its own tokens for the backward, which all-gathers them again.
     """
 
-    def product(self, x: Tensor) -> Tensor:
+    def apply_weight(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
-            return super().product(x)
+            return super().apply_weight(x)
         return column_linear(x, self.weight, self.gradient_hooks, kernel, self.converted, self.peers)
 
     def gathered(self, x: Tensor) -> Tensor:
-        return gather_sequence(x, self.peers)
+        return all_gather_sequence(x, self.peers)
 
     def hook_rows(self, tokens: int) -> tuple[int, int]:
         return tokens, tokens * self.peers.size
@@ -91,8 +91,8 @@ class ColumnLinear(_SplitLinear):
     def start_gather(self, own: Tensor) -> Transfer | PackedGather:
         """Starts to all-gather the input again, for the weight gradient."""
         if linear.recipe_of(self.matmuls):
-            return PackedGather(start_stack(pack(own), self.peers.group), own)
-        return start_stack(own, self.peers.group)
+            return PackedGather(start_all_gather_stacked(pack(own), self.peers.group), own)
+        return start_all_gather_stacked(own, self.peers.group)
 
     def queue_weight_gradient(self, grad: Tensor, x: Tensor, batch: int) -> None:
         own = x.detach().unflatten(0, (batch, -1))
@@ -108,13 +108,13 @@ class ColumnLinear(_SplitLinear):
 class RowLinear(_SplitLinear):
     """A row-parallel linear, which has a shard of the input features."""
 
-    def product(self, x: Tensor) -> Tensor:
+    def apply_weight(self, x: Tensor) -> Tensor:
         if (kernel := self.overlapping_kernel()) is None:
-            return self.summed(super().product(x))
+            return self.summed(super().apply_weight(x))
         return row_linear(x, self.weight, self.gradient_hooks, kernel, self.converted, self.peers)
 
     def summed(self, y: Tensor) -> Tensor:
-        return sum_to_own_sequence(y, self.peers)
+        return reduce_scatter_sequence(y, self.peers)
 
     def hook_rows(self, tokens: int) -> tuple[int, int]:
         return tokens * self.peers.size, tokens * self.peers.size
@@ -134,7 +134,7 @@ class SplitEmbedding(Embedding):
         rows = ids - self.first_id
         held = rows.clamp(0, len(self.weight) - 1)
         found = embedding(held, self.weight, self.main_grad).where((held == rows)[..., None], 0)
-        return sum_to_own_sequence(found, self.peers)
+        return reduce_scatter_sequence(found, self.peers)
 
 
 class SumOverRanks(nn.Module):
@@ -145,7 +145,7 @@ class SumOverRanks(nn.Module):
         self.peers = peers
 
     def forward(self, partial: Tensor) -> Tensor:
-        return stack_over(partial, self.peers).sum(0)
+        return all_gather_stacked(partial, self.peers).sum(0)
 
 
 class SplitWholeSequence(WholeSequence):
@@ -156,7 +156,7 @@ class SplitWholeSequence(WholeSequence):
         self.peers = peers
 
     def forward(self, shard: Tensor) -> Tensor:
-        return gather_sequence(shard, self.peers)
+        return all_gather_sequence(shard, self.peers)
 
 
 class SharedGroups(OwnGroups):
@@ -174,7 +174,9 @@ class SharedGroups(OwnGroups):
         """The query group that each equal slice of this rank's queries attends to."""
 
     def forward(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        whole = stack_over(torch.stack([k, v]), self.peers).movedim(0, -2).flatten(-2)  # [2, batch, seq, features]
+        whole = (
+            all_gather_stacked(torch.stack([k, v]), self.peers).movedim(0, -2).flatten(-2)
+        )  # [2, batch, seq, features]
         heads = whole.chunk(self.groups, dim=-1)
         k, v = torch.cat([heads[group] for group in self.own], dim=-1)
         return k, v
@@ -194,7 +196,7 @@ def shard_tensors(stage: Decoder, mesh: Mesh, shards: Shards) -> None:
     for name, module in list(stage.named_modules()):
         for _, parameter, declaration in own_declarations(module):
             if declaration.split_dim is not None and parameter not in shards:  # a tied weight comes up twice
-                cut(parameter, _own_shard(parameter, declaration, peers), shards)
+                shrink_to_shard(parameter, _own_shard(parameter, declaration, peers), shards)
         if isinstance(module, Linear) and module.split:
             stage.set_submodule(name, _LINEARS[module.split](module, peers))
         elif isinstance(module, Embedding):

@@ -150,7 +150,7 @@ class Layout(NamedTuple):
             if simulated.fits:
                 break
             room = tuple(
-                own - (peak - limit + self.memory.stream) if peak > limit else own
+                own - (peak - limit + self.memory.hidden_state_bytes) if peak > limit else own
                 for own, peak in zip(room, simulated.peaks, strict=True)
             )
         return simulated

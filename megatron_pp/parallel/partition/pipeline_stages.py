@@ -136,8 +136,10 @@ class _Partitioner:
         self._may_choose_v = may_choose_v
         outline = inventory.outline
         end = 2 * cfg.num_layers
-        sublayer_costs = layer_costs(outline.halved, cfg, workload.seq_len)
-        starts = [sublayer for sublayer in range(end) if sublayer % 2 == 0 or outline.can_cut(sublayer // 2)]
+        sublayer_costs = layer_costs(outline.by_sublayer, cfg, workload.seq_len)
+        starts = [
+            sublayer for sublayer in range(end) if sublayer % 2 == 0 or outline.can_end_stage_inside(sublayer // 2)
+        ]
         after_layers = total_cost([head_cost(outline), *sublayer_costs[end:]])  # with any MTP layers
         self._parts = [embedding_cost(cfg), *(sublayer_costs[sublayer] for sublayer in starts), after_layers]
         self._starts = [0, *starts, end, end]

@@ -26,7 +26,7 @@ from megatron_pp.kernels.loss.z_loss import ZLoss
 from megatron_pp.model.block import Layer
 from megatron_pp.model.micro_batch import DeviceBatch, MicroBatch
 from megatron_pp.model.modules.pack import Pack
-from megatron_pp.model.multi_token_prediction import Ahead
+from megatron_pp.model.multi_token_prediction import MTPInputs
 from megatron_pp.model.torch_compile import Compiler
 from megatron_pp.parallel.model_parallel.context_parallel import shard_batch, whole_logits, whole_sequence
 from megatron_pp.parallel.runtime.deferred_weight_gradients import DeferredWeightGradients
@@ -193,7 +193,7 @@ class Passes:
 
         Returns the padded list, and this rank's shard of each micro-batch on the device.
         """
-        count = self._mesh.most_in_step(len(batches))
+        count = self._mesh.max_over_lockstep_ranks(len(batches))
         if count and train:
             count = self._pipeline.layout.runnable_micro_batches(count)
         shapes = [tuple(batch.input_ids.shape) for batch in batches]
@@ -218,7 +218,7 @@ class Passes:
             for padded, of_rows in zip(inputs, seeds, strict=True)
         ]
 
-    def _mtp_inputs(self, batch: MicroBatch, scales: Tensor, total: Tensor) -> Ahead:
+    def _mtp_inputs(self, batch: MicroBatch, scales: Tensor, total: Tensor) -> MTPInputs:
         """Returns the inputs and targets of the MTP layers.
 
         The tokens are shifted on the host, where each context-parallel rank still has the whole sequence.
@@ -226,7 +226,7 @@ class Passes:
         tokens = torch.stack([torch.stack(each.padded_tokens(self._shape)) for each in batch.ahead(len(scales))], dim=1)
         own = self._own_tokens(tokens)  # [ids or targets, layer, batch, seq / cp]
         ids, targets = to_device(own.contiguous(), self._mesh.device)
-        return Ahead(ids, targets, scales, total, [rows_with_targets(each, self._mesh.device) for each in own[1]])
+        return MTPInputs(ids, targets, scales, total, [rows_with_targets(each, self._mesh.device) for each in own[1]])
 
     def _target_rows(self, batch: MicroBatch) -> Tensor | None:
         """Returns the rows that have a target.
@@ -256,7 +256,7 @@ class Passes:
         own_loss: CallersLoss | None,
         scale: Tensor,
         training: Training | None,
-        ahead: Callable[[MicroBatch], Ahead] | None = None,
+        ahead: Callable[[MicroBatch], MTPInputs] | None = None,
         z_loss_of: Callable[[Tensor], ZLoss] | None = None,
     ) -> Tensor:
         """Returns this rank's share of the loss. `z_loss_of` takes a micro-batch's targets."""

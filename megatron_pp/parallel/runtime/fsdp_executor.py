@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.device.storage_recycler import Recycler
+from megatron_pp.device.storage_recycler import StorageRecycler
 from megatron_pp.kernels.linear.gradient_accumulation import Job, WeightQueue
 from megatron_pp.parallel.runtime.communication_overlap import HandOver
 from megatron_pp.parallel.runtime.rank_model import RankModel
@@ -40,7 +40,7 @@ class FSDPExecutor:
         self._gradients = gradients if isinstance(gradients, ShardedGradients) else None
         self._queue = queue
         self._activations = OffloadedActivations(device)
-        self._recycler = Recycler()
+        self._recycler = StorageRecycler()
         self._sharded = [bucket for bucket in model.buckets if isinstance(bucket, ShardedBucket)]
         self._weights_of: defaultdict[FSDPUnit | None, list[ShardedBucket]] = defaultdict(list)
         self._gradients_of: defaultdict[FSDPUnit | None, list[Bucket]] = defaultdict(list)
@@ -106,7 +106,7 @@ class FSDPExecutor:
         """Reshards all weights and frees what the pass has left, whether or not it succeeded."""
         self._steps.clear()
         self._activations.forget()
-        self._recycler.free_the_rest()
+        self._recycler.clear_pool()
         self._to_save = None
         for bucket in self._sharded:
             bucket.end_pass()
@@ -153,7 +153,7 @@ class FSDPExecutor:
             self._run_op(op)
             self._steps[0] = step._replace(ops=step.ops[number + 1 :])
         self._steps.popleft()
-        self._recycler.free_the_rest()
+        self._recycler.clear_pool()
 
     def _run_op(self, op: FSDPOp) -> None:
         if op.kind in _WEIGHT_OPS:

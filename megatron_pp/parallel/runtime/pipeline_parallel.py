@@ -236,7 +236,7 @@ class _PassState:
         def other_work(may_be_another_pass: bool) -> None:
             """Computes something else before this action waits for a collective."""
             if action.kind == "B":
-                self._queue.fill_a_wait()
+                self._queue.run_overlapped_work()
             if hand_over and may_be_another_pass:
                 hand_over()
 

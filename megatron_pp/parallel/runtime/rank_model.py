@@ -14,7 +14,7 @@ from megatron_pp.kernels.loss.cross_entropy import spare_rows
 from megatron_pp.kernels.selection import Winners
 from megatron_pp.model.block import Compile
 from megatron_pp.model.float16_module import Float16Module
-from megatron_pp.model.initialize import Held, copy_constructed_values, initialize
+from megatron_pp.model.initialize import LocalShard, copy_constructed_values, initialize
 from megatron_pp.model.kernel_assignment import use_kernels
 from megatron_pp.model.shard import Shards, shard_of
 from megatron_pp.outline import Outline
@@ -87,14 +87,14 @@ class RankModel:
         cfg = self.outline.cfg
         bucket_of = buckets_by_parameter(self.buckets)
 
-        def held(parameter: nn.Parameter) -> Held:
+        def held(parameter: nn.Parameter) -> LocalShard:
             shard = shard_of(parameter, self.shards)
             bucket = bucket_of[parameter]
             if not isinstance(bucket, ShardedBucket):
-                return Held(shard.shape, shard.locate(parameter))
+                return LocalShard(shard.shape, shard.locate(parameter))
             name = next(slot.name for slot in bucket.slots if slot.parameter is parameter)
             chunks = shard_chunks(WEIGHTS, bucket, bucket.own_weights)
-            return Held(shard.shape, ((chunk.offsets, chunk.values) for chunk in chunks if chunk.name == name))
+            return LocalShard(shard.shape, ((chunk.offsets, chunk.values) for chunk in chunks if chunk.name == name))
 
         for decoder in self.decoders.values():
             initialize(decoder, cfg, seed, held, names)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.device.host_memory import Copies, CopyLane, host_buffer
+from megatron_pp.device.host_memory import AsyncCopies, CopyStream, host_buffer
 from megatron_pp.model.modules.layers import Projection
 
 _SMALLEST_BYTES = 256  # below this, a tensor is a setting or a scalar
@@ -40,10 +40,10 @@ class OffloadedActivations:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._to_host = CopyLane(device)
-        self._to_device = CopyLane(device)
+        self._to_host = CopyStream(device)
+        self._to_device = CopyStream(device)
         self._storages: dict[Hashable, list[_Storage]] = {}
-        self._in_flight: dict[Hashable, tuple[Copies, list[Tensor]]] = {}
+        self._in_flight: dict[Hashable, tuple[AsyncCopies, list[Tensor]]] = {}
 
     @contextlib.contextmanager
     def saving(self, key: Hashable, layer: nn.Module, hidden: Tensor, pack: Any) -> Iterator[None]:
@@ -106,7 +106,7 @@ class OffloadedActivations:
         self._in_flight.clear()
         self._storages.clear()
 
-    def _start(self, key: Hashable, lane: CopyLane, targets: list[Tensor]) -> None:
+    def _start(self, key: Hashable, lane: CopyStream, targets: list[Tensor]) -> None:
         sources = [storage.bytes for storage in self._storages[key]]
         self._in_flight[key] = lane.start(list(zip(targets, sources, strict=True))), targets
 

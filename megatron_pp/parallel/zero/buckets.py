@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatron_pp.distributed.collectives import start_gather_into
+from megatron_pp.distributed.collectives import start_all_gather
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import TrainingError
 from megatron_pp.kernels.loss.cross_entropy import spare_rows
@@ -68,7 +68,7 @@ class Bucket:
         """The other pipeline rank that holds this bucket, if it is the tied embedding."""
         self.replicas = mesh.replicas[split]
         """The ranks over which the bucket is sharded."""
-        self.hsdp_replicas = mesh.copies[split]
+        self.hsdp_replicas = mesh.hsdp_peers[split]
         """The ranks that hold the same shard as this one, under `zero_ranks`."""
         self.is_replica = tied_rank == 0 or self.hsdp_replicas.rank > 0
         """Whether another rank has the same shard, and is the one that counts and saves it."""
@@ -119,7 +119,7 @@ class Bucket:
         """Starts the all-gather of the weights. Call it after `own_weights` have changed."""
         self._converted.clear()
         if self.replicas.size > 1:
-            self._gather = start_gather_into(self.weights, self.own_weights, self.replicas.group)
+            self._gather = start_all_gather(self.weights, self.own_weights, self.replicas.group)
 
     def finish_gather(self) -> None:
         """Waits for the all-gather. Call it before any use of the parameters, which are views of the weights."""

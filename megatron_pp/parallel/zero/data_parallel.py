@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_pp.distributed.collectives import Reduction, start_reduce_to_shard
+from megatron_pp.distributed.collectives import Reduction, start_reduce_scatter
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
 from megatron_pp.model.decoder import Decoder
@@ -120,7 +120,7 @@ class DataParallel:
                 self._reductions = [
                     reduction for reduction in self._reductions if not reduction.try_to_free_memory(is_full)
                 ]
-                self._reductions.append(start_reduce_to_shard(bucket.grads, bucket.shard, bucket.replicas.group))
+                self._reductions.append(start_reduce_scatter(bucket.grads, bucket.shard, bucket.replicas.group))
 
     def sum_tied_gradients(self) -> None:
         """Sums the tied embedding's gradient over both ends of the pipeline.

@@ -21,8 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatron_pp.device.storage_recycler import Recycler
-from megatron_pp.distributed.collectives import Reduction, start_gather_into, start_reduce_to_shard
+from megatron_pp.device.storage_recycler import StorageRecycler
+from megatron_pp.distributed.collectives import Reduction, start_all_gather, start_reduce_scatter
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.kernels.fp8.casts import pack, unpack
 from megatron_pp.kernels.linear.gradient_accumulation import MainGrad, WeightQueue
@@ -89,7 +89,7 @@ class ShardedBucket(Bucket):
     def share_new_weights(self) -> None:
         """Does nothing, since the next use of the weights all-gathers them."""
 
-    def start_gather(self, recycler: Recycler) -> None:
+    def start_gather(self, recycler: StorageRecycler) -> None:
         """Allocates the unsharded weights and starts their all-gather, unless they have memory already."""
         if self._weights.untyped_storage().nbytes():
             return
@@ -100,7 +100,7 @@ class ShardedBucket(Bucket):
             own = pack(own)
             self._packed = own.new_empty(self.replicas.size, len(own))
             unsharded = self._packed.view(-1)
-        self._gather = start_gather_into(unsharded, own, self.replicas.group)
+        self._gather = start_all_gather(unsharded, own, self.replicas.group)
 
     def wait_for_weights(self) -> None:
         """Waits for the all-gather. The parameters then have their values, and so have any FP8 copies of this pass."""
@@ -115,13 +115,13 @@ class ShardedBucket(Bucket):
                 for copy, fresh in zip(copies, convert(parameter.detach()), strict=True):
                     _refill(copy, fresh)
 
-    def reshard(self, recycler: Recycler | None = None) -> None:
+    def reshard(self, recycler: StorageRecycler | None = None) -> None:
         """Frees the unsharded weights and their FP8 copies."""
         self.finish_gather()
         self._packed = None
         for slot, stand_in in zip(self.slots, self._stand_ins, strict=True):
             slot.parameter.data = stand_in
-        (recycler or Recycler()).empty(self._weights)
+        (recycler or StorageRecycler()).empty(self._weights)
         for copy in (copy for copies in self._converted.values() for copy in copies):
             copy.untyped_storage().resize_(0)
 
@@ -140,7 +140,7 @@ class ShardedBucket(Bucket):
     def whole_parameters(self) -> dict[str, nn.Parameter]:
         """Returns all-gathered copies of the parameters, which stay valid beyond the next pass."""
         flat = self._weights.new_empty(self.size)
-        for work in start_gather_into(flat, self._own.to(flat.device), self.replicas.group):
+        for work in start_all_gather(flat, self._own.to(flat.device), self.replicas.group):
             work.wait()
         copies = {slot.name: _GatheredParameter.of(slot.parameter, slot.view(flat)) for slot in self.slots}
         for copy in copies.values():
@@ -194,17 +194,17 @@ class ShardedGradients(DataParallel):
         if bucket in self._reducing or not self._unsharded[bucket].untyped_storage().nbytes():
             refuse_stray_gradient()
 
-    def allocate(self, bucket: Bucket, recycler: Recycler) -> None:
+    def allocate(self, bucket: Bucket, recycler: StorageRecycler) -> None:
         """Gives the bucket's unsharded gradient zeroed memory."""
         if bucket in self._unsharded:
             recycler.fill(self._unsharded[bucket]).zero_()
 
-    def start_reduce_scatter(self, bucket: Bucket, recycler: Recycler) -> None:
+    def start_reduce_scatter(self, bucket: Bucket, recycler: StorageRecycler) -> None:
         if bucket in self._unsharded and bucket not in self._reducing:
             unsharded, group = self._unsharded[bucket], bucket.replicas.group
-            self._reducing[bucket] = start_reduce_to_shard(unsharded, bucket.shard, group, recycler.new_like)
+            self._reducing[bucket] = start_reduce_scatter(unsharded, bucket.shard, group, recycler.new_like)
 
-    def accumulate(self, bucket: Bucket, recycler: Recycler) -> None:
+    def accumulate(self, bucket: Bucket, recycler: StorageRecycler) -> None:
         """Waits for the bucket's reduce-scatter, adds the result to the shard, and frees the buffers."""
         if reduction := self._reducing.pop(bucket, None):
             buffers = [self._unsharded[bucket]]
@@ -228,7 +228,7 @@ class ShardedGradients(DataParallel):
 
     def finish_backward(self) -> None:
         for bucket in list(self._reducing):
-            self.accumulate(bucket, Recycler())
+            self.accumulate(bucket, StorageRecycler())
         for bucket in self.buckets:
             self.start_hsdp_all_reduce(bucket)
         while self._all_reduces:

@@ -26,7 +26,7 @@ from megatron_pp.storage.store import Store
 from megatron_pp.train.callbacks.base import Callback, Run
 from megatron_pp.train.mirror.sync import MirrorSync
 from megatron_pp.train.mirror.uploader import Uploader
-from megatron_pp.train.state.identity import MIRROR_KEY, Asked, Identity
+from megatron_pp.train.state.identity import MIRROR_KEY, Identity, RequestedExperiment
 from megatron_pp.train.state.job import Job
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ class MirrorCallback(Callback):
     Every rank has one: rank 0 decides what to copy, and each node uploads its shards.
     """
 
-    def __init__(self, requested: Asked, exp: Experiment, identity: Identity, job: Job, was_searched: bool) -> None:
+    def __init__(
+        self, requested: RequestedExperiment, exp: Experiment, identity: Identity, job: Job, was_searched: bool
+    ) -> None:
         """`was_searched` says whether the mirror answered when the job searched for its checkpoint."""
         self._requested = requested
         self._exp = exp

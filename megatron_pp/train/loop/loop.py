@@ -21,7 +21,7 @@ from typing import cast
 
 from megatron_pp.checkpoint.step_folders import step_folder
 from megatron_pp.config.monitor import MonitorConfig
-from megatron_pp.distributed.elastic import keep_out, torchrun_can_regroup
+from megatron_pp.distributed.elastic import exclude_faulty_nodes, torchrun_can_regroup
 from megatron_pp.errors import FaultyRankError, StoreError
 from megatron_pp.fault_tolerance.signals import Reason
 from megatron_pp.packed_model import PackedModel, internals_of, optimizer_of
@@ -60,7 +60,7 @@ def train_to_the_end(
     exp, job = builder.exp, builder.job
     start = with_recorded_rollbacks(builder.start, exp, job)
     mark_start_as_sdc_checked(start)
-    resume_spike_detection(start, exp, data.history)
+    resume_spike_detection(start, exp, data.loader_state)
     run = Run(exp, model, job.folder.path, start.step, stop=lambda: job.stop.request(Reason.CALLBACK))
     job.stop.is_elastic = exp.model_cfg.parallel.auto and torchrun_can_regroup()
     job.stop.defer_signals()
@@ -79,7 +79,7 @@ def train_to_the_end(
             logger.info("saved %s", step_folder(job.folder.checkpoints, run.step))
             job.watchdog.relax("the end of the run")
     except FaultyRankError as error:
-        keep_out(error.nodes, job.stop.is_elastic)
+        exclude_faulty_nodes(error.nodes, job.stop.is_elastic)
         raise
     if loop.permanent_store_error:  # it is raised only now, when the last checkpoint has reached the mirror too
         raise loop.permanent_store_error
@@ -120,7 +120,7 @@ class _Loop:
         """
         job, model = self._job, self._model
         optimizer_of(model).schedule = schedule_of_run(self._exp, start.batch_schedule)
-        checkpointer = Checkpointer(self._callbacks, start, self._data.history, self._identity, job)
+        checkpointer = Checkpointer(self._callbacks, start, self._data.loader_state, self._identity, job)
         try:
             try:
                 # A branch saves first so that its parent may be deleted. A rollback or a failed SDC check needs a
@@ -138,13 +138,15 @@ class _Loop:
             finally:
                 model.wait_for_save()
         except FaultyRankError as fault:
-            quarantine_unchecked(job, start.position.checked_step, fault, self._exp.checkpoint_cfg.retry_minutes)
+            quarantine_unchecked(job, start.training_state.checked_step, fault, self._exp.checkpoint_cfg.retry_minutes)
             raise
 
     def roll_back(self, start: Start, rollback: Rollback) -> Start:
         """Loads the checkpoint from before the spike, and returns the point from which training continues."""
         run, job = self._callbacks.run, self._job
-        try_to_go_back = functools.partial(go_back, start.position, rollback, self._exp, self._data.history, job)
+        try_to_go_back = functools.partial(
+            go_back, start.training_state, rollback, self._exp, self._data.loader_state, job
+        )
         with self._goodput.timing("rolling back"):
             task = f"the rollback after step {run.step}"
             start = retry_on_all_ranks(try_to_go_back, job, task, self._exp.checkpoint_cfg.retry_minutes)
@@ -165,7 +167,7 @@ class _Loop:
         If it returns None, the caller must save the step that it ended on.
         """
         cfg, job = self._cfg, self._job
-        detector = start.position.spikes
+        detector = start.training_state.spikes
         for step in range(start.step + 1, cfg.last_step + 1):
             if step in start.batch_schedule.first_steps_of_phases[1:]:
                 if cfg.rollback_on_spike:  # no rollback goes back across the start of a phase

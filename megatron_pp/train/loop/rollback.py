@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def resume_spike_detection(start: Start, exp: Experiment, loader_state: LoaderState) -> None:
     """Tells the spike detector what has changed since the checkpoint that a resume or a branch starts from."""
-    state = start.position
+    state = start.training_state
     detector = state.spikes
     if start.continued:
         note_changes(state, start.continued, exp, loader_state)
@@ -39,7 +39,7 @@ def resume_spike_detection(start: Start, exp: Experiment, loader_state: LoaderSt
 
 def with_recorded_rollbacks(start: Start, exp: Experiment, job: Job) -> Start:
     """Returns `start` with the rollbacks that were decided after its checkpoint was saved. Every rank calls it."""
-    state = start.position
+    state = start.training_state
     checkpoint = start.continued
 
     def read_rollbacks() -> list[Rollback]:

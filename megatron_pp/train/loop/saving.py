@@ -49,9 +49,9 @@ class Checkpointer:
         self._exp = callbacks.run.experiment
         self._model = callbacks.run.model
         self._job = job
-        self._state = start.position
+        self._state = start.training_state
         self._loader_state = loader_state
-        self._last_saved = copy.deepcopy(start.position)
+        self._last_saved = copy.deepcopy(start.training_state)
         """The training state of the newest complete checkpoint. Only rank 0 keeps it up to date."""
         self._saved_step = start.step if start.kind == "resume" else None
         """The step of the last save, or None if that save is known to have failed."""

@@ -10,12 +10,12 @@ import time
 from typing import Self
 
 from megatron_pp.checkpoint.step_folders import step_folder
-from megatron_pp.data.loader.prefetch import ReadAhead
+from megatron_pp.data.loader.prefetch import Prefetcher
 from megatron_pp.errors import TrainingError
 from megatron_pp.fault_tolerance.sdc.detector import SDCDetector
 from megatron_pp.fault_tolerance.sdc.step_retry import StepRetry
 from megatron_pp.fault_tolerance.signals import shielding_child_processes
-from megatron_pp.fault_tolerance.stragglers import Stragglers
+from megatron_pp.fault_tolerance.stragglers import StragglerDetector
 from megatron_pp.optim.distributed_optimizer import StepResult
 from megatron_pp.train.callbacks.base import Callbacks
 from megatron_pp.train.loop.loss import MeanLoss, RunLoss
@@ -52,9 +52,9 @@ class StepRunner:
         self._loss = loss
         self._checkpointer = checkpointer
         self._job = job
-        self._state = start.position
+        self._state = start.training_state
         self._batch_schedule = start.batch_schedule
-        self._batches = ReadAhead(data, exp.trainer_cfg, start.batch_schedule)
+        self._batches = Prefetcher(data, exp.trainer_cfg, start.batch_schedule)
         self._trained_shape: tuple[int, int] | None = None
         """The batch size and sequence length of the last step. A new shape may compile, or search for a schedule."""
         self._evaluated_length: int | None = None
@@ -64,7 +64,7 @@ class StepRunner:
         may_fail = exp.data_cfg.source or exp.data_cfg.reads_urls
         self._reading = job.mesh.sync_errors if may_fail else contextlib.nullcontext
         self._metrics = Metrics(exp, model)
-        self._stragglers = Stragglers(exp.monitor_cfg.straggler_factor, model)
+        self._stragglers = StragglerDetector(exp.monitor_cfg.straggler_factor, model)
         self._sdc = SDCDetector(model) if exp.trainer_cfg.replay_interval else None
         self._retry = StepRetry(model, self._sdc, job.watchdog.expect) if self._sdc else None
         self._has_unchecked_steps = False

@@ -27,9 +27,9 @@ from megatron_pp.train.mirror.record import MIRROR_FILE, Claim, LocalRecord
 from megatron_pp.train.state.identity import (
     LENGTH_KEYS,
     WEIGHTS_KEYS,
-    Asked,
     Identity,
     Input,
+    RequestedExperiment,
     file_ids_of,
     input_names,
     saved_identity,
@@ -40,7 +40,7 @@ from megatron_pp.train.state.run_folder import require_outside_other_runs
 from megatron_pp.utils.urls import path_on_disk, without_credentials
 
 
-def require_own_mirror(requested: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+def require_own_mirror(requested: RequestedExperiment, run: Path | None, store: Store, claim: Claim) -> None:
     """Raises ConfigError if the mirror, which holds `claim`, belongs to another run. It writes nothing.
 
     `run` is the run's folder, if it has one yet.
@@ -71,7 +71,9 @@ def require_own_mirror(requested: Asked, run: Path | None, store: Store, claim: 
     _require_same_length_while_in_use(requested, run, store, claim)
 
 
-def _require_same_length_while_in_use(requested: Asked, run: Path | None, store: Store, claim: Claim) -> None:
+def _require_same_length_while_in_use(
+    requested: RequestedExperiment, run: Path | None, store: Store, claim: Claim
+) -> None:
     """Raises ConfigError if the mirror's run is unfinished, still has its folder, and has another length.
 
     Another length means another learning-rate schedule, which the unfinished run would get back through its mirror.
@@ -99,7 +101,7 @@ def _shares_a_checkpoint(run: Path, steps: list[int], store: Store) -> bool:
     return False
 
 
-def _keys_differing_from_mirror(requested: Asked, claim: Claim, newest: Checkpoint | None) -> list[str]:
+def _keys_differing_from_mirror(requested: RequestedExperiment, claim: Claim, newest: Checkpoint | None) -> list[str]:
     """Returns the keys in which the requested experiment differs from the mirror's.
 
     It may match either the mirror's newest checkpoint, or the claim of a later job that has not saved one there yet.
@@ -115,7 +117,7 @@ def _keys_differing_from_mirror(requested: Asked, claim: Claim, newest: Checkpoi
 
 
 def _keys_differing_from(
-    requested: Asked, stored: dict[str, Any], identity: Identity, newest: Checkpoint | None
+    requested: RequestedExperiment, stored: dict[str, Any], identity: Identity, newest: Checkpoint | None
 ) -> list[str]:
     """Returns the keys in which the requested experiment differs from a `stored` config, ignoring the run's length."""
     cfg, their_cfg = requested.exp.trainer_cfg, stored["trainer_cfg"]
@@ -141,7 +143,7 @@ def _keys_differing_from(
     return keys
 
 
-def _has_the_same_files(requested: Asked, key: str, their_name: str, began_with: Input | None) -> bool:
+def _has_the_same_files(requested: RequestedExperiment, key: str, their_name: str, began_with: Input | None) -> bool:
     """Returns whether weights or a tokenizer are the same: by content where that is known, and otherwise by name."""
     theirs = began_with if began_with and began_with.name == their_name else Input(their_name)
     if theirs.content is None and their_name != without_credentials(requested.names[key]):

@@ -43,7 +43,7 @@ from megatron_pp.train.mirror.owner import (
 )
 from megatron_pp.train.mirror.record import MIRROR_FILE, Claim, LocalRecord, read_claim
 from megatron_pp.train.state.goodput import STARTS_FILE
-from megatron_pp.train.state.identity import Asked
+from megatron_pp.train.state.identity import RequestedExperiment
 from megatron_pp.train.state.resume import saved_training_state
 from megatron_pp.train.state.retention import fallback_steps, needs_a_fallback
 from megatron_pp.train.state.run_folder import METRICS_FILE
@@ -63,7 +63,7 @@ def mirrored_records(kernel_files: list[str]) -> list[str]:
 class MirrorSource(RemoteSource):
     """A run's mirror, as a source for checkpoint/search.py. It leaves out the steps that the run has gone back from."""
 
-    def __init__(self, store: Store, exp: Experiment, run: Path | None, requested: Asked | None) -> None:
+    def __init__(self, store: Store, exp: Experiment, run: Path | None, requested: RequestedExperiment | None) -> None:
         """If `requested` is given, listing the mirror raises unless the mirror belongs to that experiment."""
         super().__init__(store)
         self._exp = exp

@@ -40,7 +40,7 @@ from megatron_pp.storage.store import Store
 from megatron_pp.train.mirror.owner import require_own_mirror
 from megatron_pp.train.mirror.record import Claim, RecordKeeper, read_claim
 from megatron_pp.train.mirror.source import last_step_that_counts, mirrored_records
-from megatron_pp.train.state.identity import Asked, Identity
+from megatron_pp.train.state.identity import Identity, RequestedExperiment
 from megatron_pp.train.state.resume import saved_experiment, saved_training_state
 from megatron_pp.train.state.retention import expired_checkpoints, may_delete_at_a_rollback, protected_steps
 
@@ -55,7 +55,7 @@ class MirrorSync:
 
     def __init__(
         self,
-        requested: Asked,
+        requested: RequestedExperiment,
         exp: Experiment,
         identity: Identity,
         run: Path,
@@ -300,7 +300,7 @@ class MirrorSync:
         return {step: copy for name, copy in self._remote.copies.items() if (step := step_of(name)) is not None}
 
     def _complete_steps(self) -> list[int]:
-        return sorted(step for step, copy in self._copies().items() if copy.is_whole)
+        return sorted(step for step, copy in self._copies().items() if copy.is_complete)
 
     def _is_mirrored(self, step: int) -> bool:
         """Returns whether the mirror has the very checkpoint that the run's folder has for `step`."""

@@ -36,8 +36,8 @@ from megatron_pp.train.state.identity import (
     ARCHITECTURE,
     LENGTH_KEYS,
     WEIGHTS_KEYS,
-    Asked,
     Identity,
+    RequestedExperiment,
     identity_of,
     input_names,
     saved_identity,
@@ -81,7 +81,7 @@ class _Difference(NamedTuple):
     """The keys that name the same files as the run did, where those files now hold something else."""
 
 
-def default_folder(requested: Asked) -> Path:
+def default_folder(requested: RequestedExperiment) -> Path:
     """Returns the folder of the experiment's existing run, or else a new one.
 
     It raises ConfigError if it is unclear whether the user means to continue a run or to start anew.
@@ -96,11 +96,11 @@ def default_folder(requested: Asked) -> Path:
     return folder
 
 
-def _differences(requested: Asked, runs: list[_Run]) -> list[tuple[_Run, _Difference]]:
+def _differences(requested: RequestedExperiment, runs: list[_Run]) -> list[tuple[_Run, _Difference]]:
     return [(run, _difference(requested, run)) for run in runs]
 
 
-def _differences_of_other_recipes(requested: Asked) -> Iterator[tuple[_Run, _Difference]]:
+def _differences_of_other_recipes(requested: RequestedExperiment) -> Iterator[tuple[_Run, _Difference]]:
     """Yields the runs of other recipes, each with its difference from the requested experiment.
 
     It is a generator, so that none of their manifests is read if a run of this recipe already has the same model.
@@ -110,7 +110,9 @@ def _differences_of_other_recipes(requested: Asked) -> Iterator[tuple[_Run, _Dif
         yield run, _difference(requested, run)
 
 
-def _warn_of_the_same_model(requested: Asked, folder: Path, differences: Iterable[tuple[_Run, _Difference]]) -> None:
+def _warn_of_the_same_model(
+    requested: RequestedExperiment, folder: Path, differences: Iterable[tuple[_Run, _Difference]]
+) -> None:
     """Warns that a new run starts although a run of the same model exists, since the user may have meant that one."""
     of_the_model = {"model_cfg", *ARCHITECTURE, *WEIGHTS_KEYS, *requested.exp.model_cfg.architecture()}
     for run, difference in differences:
@@ -134,7 +136,7 @@ def _warn_of_the_same_model(requested: Asked, folder: Path, differences: Iterabl
             return
 
 
-def existing_default_folder(requested: Asked) -> Path | None:
+def existing_default_folder(requested: RequestedExperiment) -> Path | None:
     """Returns the folder that the experiment would resume in, if any. It reads data only if a run's settings match."""
     own = _own_run(requested, _differences(requested, _runs_of_this_recipe()))
     return own.folder if own else None
@@ -163,7 +165,7 @@ def _runs_in(folders: Iterable[Path]) -> list[_Run]:
     return sorted(runs, key=lambda run: (run.folder / CHECKPOINTS_FOLDER).stat().st_mtime_ns, reverse=True)
 
 
-def _run_of_the_mirror(requested: Asked) -> list[_Run]:
+def _run_of_the_mirror(requested: RequestedExperiment) -> list[_Run]:
     """Returns the run in the mirror as a list of one, if its default folder was lost, and otherwise an empty list."""
     checkpoint = requested.mirrored
     if checkpoint is None or (identity := saved_identity(checkpoint)) is None:
@@ -182,7 +184,7 @@ def _has_saved(folder: Path) -> bool:
     return any(folder.glob(f"{CHECKPOINTS_FOLDER}/step_*/manifest.json"))
 
 
-def _difference(requested: Asked, run: _Run) -> _Difference:
+def _difference(requested: RequestedExperiment, run: _Run) -> _Difference:
     """Compares the requested experiment with the identity that a run began with."""
     if run.identity.began_unrecorded:
         return _difference_from_config(requested, run)
@@ -202,7 +204,7 @@ def _difference(requested: Asked, run: _Run) -> _Difference:
     )
 
 
-def _difference_from_config(requested: Asked, run: _Run) -> _Difference:
+def _difference_from_config(requested: RequestedExperiment, run: _Run) -> _Difference:
     """Compares the experiment with the stored config of a run that recorded no identity at its start."""
     ours, theirs = without_credentials(requested.names), input_names(run.stored)
     settings = changes_at_a_resume(requested.exp, run.stored, run.identity)
@@ -212,7 +214,7 @@ def _difference_from_config(requested: Asked, run: _Run) -> _Difference:
     return _Difference([], ["data_cfg.paths"])
 
 
-def _own_run(requested: Asked, differences: list[tuple[_Run, _Difference]]) -> _Run | None:
+def _own_run(requested: RequestedExperiment, differences: list[tuple[_Run, _Difference]]) -> _Run | None:
     """Returns the run that the command resumes, or None. Raises ConfigError if that is ambiguous."""
     for run, difference in differences:
         if not (difference.settings or difference.content) or _was_adopted_at_this_length(requested, run, difference):
@@ -227,7 +229,7 @@ def _own_run(requested: Asked, differences: list[tuple[_Run, _Difference]]) -> _
     return None
 
 
-def _was_adopted_at_this_length(requested: Asked, run: _Run, difference: _Difference) -> bool:
+def _was_adopted_at_this_length(requested: RequestedExperiment, run: _Run, difference: _Difference) -> bool:
     """Returns whether this very command made the folder, for a run of another length that it took from a mirror."""
     if difference.content or not set(difference.settings) <= {f"trainer_cfg.{key}" for key in LENGTH_KEYS}:
         return False
@@ -246,7 +248,7 @@ def _requeued_job() -> str | None:
     return slurm.job_id() if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
-def _reason_to_resume(requested: Asked, run: _Run, difference: _Difference) -> str | None:
+def _reason_to_resume(requested: RequestedExperiment, run: _Run, difference: _Difference) -> str | None:
     """Returns a reason to think that the user means to go on with an unfinished run, although it differs."""
     names = without_credentials(requested.names)
     job = _requeued_job()
@@ -285,7 +287,7 @@ def _ambiguous_run_error(run: _Run, reason: str) -> ConfigError:
     )
 
 
-def _require_unchanged(requested: Asked, run: _Run) -> None:
+def _require_unchanged(requested: RequestedExperiment, run: _Run) -> None:
     """Raises ConfigError if the run was changed or extended through its `output_dir`.
 
     It is then no longer the experiment that it began as.
@@ -308,11 +310,11 @@ def _require_unchanged(requested: Asked, run: _Run) -> None:
         )
 
 
-def _new_folder(requested: Asked) -> Path:
+def _new_folder(requested: RequestedExperiment) -> Path:
     return next(folder for folder in _folder_names(requested) if peek_checkpoint(folder / CHECKPOINTS_FOLDER) is None)
 
 
-def _folder_names(requested: Asked) -> Iterator[Path]:
+def _folder_names(requested: RequestedExperiment) -> Iterator[Path]:
     """Returns the names that a new run of the experiment may take, in the order in which it tries them."""
     unlike_defaults = set(requested.keys_differing_from({}))
     # The defaults of a plug-in are the user's code, so an edit of one is another experiment.

@@ -115,7 +115,7 @@ def _describe_corpus(exp: Experiment, corpus: Corpus, samples: int) -> list[str]
     shown = ", ".join(names) if len(names) <= 3 else f"{len(names)} datasets"
     lines = [f"data: {shown}; {corpus.train_tokens:,} training and {corpus.validation_tokens:,} validation tokens"]
 
-    loader_state = corpus.history
+    loader_state = corpus.loader_state
     tokens_of = loader_state.tokens_at(samples)
     # A path may hold several sources. Its epochs are the mean of theirs, weighted by their sizes.
     done, sizes, tokens = Counter[str](), Counter[str](), Counter[str]()

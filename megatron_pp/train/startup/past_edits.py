@@ -103,7 +103,7 @@ def require_same_blends(
             refusal = ConfigError(error.problem, advice=error.advice, on_every_rank=True)
             refusal.add_remark(f"its phase has run, so restoring {phase_key(number)} will do")
             raise refusal from error
-        if not corpus.history.phases[-1].blends_like(loader_state.phase_of(samples.start)):
+        if not corpus.loader_state.phases[-1].blends_like(loader_state.phase_of(samples.start)):
             keys = [key for key in ("paths", "weights", "seq_len") if getattr(new, key) != getattr(old, key)]
             raise ConfigError(
                 f"{phase_key(number)}.{keys[0]} was {getattr(old, keys[0])} in steps that have run, and is now "

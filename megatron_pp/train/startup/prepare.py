@@ -25,7 +25,7 @@ from megatron_pp.train.startup.run_data import RunData
 from megatron_pp.train.startup.same_weights import require_same_weights
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.startup.starting_points import Findings, StartingPoints
-from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, Asked, Identity, saved_identity
+from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, Identity, RequestedExperiment, saved_identity
 from megatron_pp.train.state.recorded_settings import (
     changes_at_a_resume,
     follow_weights_again,
@@ -39,7 +39,7 @@ from megatron_pp.utils.urls import is_url
 logger = logging.getLogger(__name__)
 
 
-def resolved_for_run(requested: Asked, found: Findings, world_size: int) -> Experiment:
+def resolved_for_run(requested: RequestedExperiment, found: Findings, world_size: int) -> Experiment:
     """Returns the resolved experiment, whose unset keys have the values of the checkpoint that the job starts from.
 
     So a resume needs neither the files of `pretrained` and `lora.adapter`, nor the run that it began from.
@@ -94,7 +94,7 @@ def _follow_parent(cfg: MegatronPPModelConfig, parent: Checkpoint) -> None:
     follow_parent(cfg, saved, trained_length(parent))
 
 
-def prepare_run(requested: Asked, world_size: int) -> tuple[Experiment, StartingPoints]:
+def prepare_run(requested: RequestedExperiment, world_size: int) -> tuple[Experiment, StartingPoints]:
     """Returns the resolved experiment, with its `output_dir`, and the places to start from. Every rank calls it."""
     cfg = requested.exp.trainer_cfg
     named_folder = cfg.output_dir
@@ -116,7 +116,7 @@ def prepare_run(requested: Asked, world_size: int) -> tuple[Experiment, Starting
     return exp, points
 
 
-def identity_of_job(requested: Asked, start: Start, mesh: Mesh) -> Identity:
+def identity_of_job(requested: RequestedExperiment, start: Start, mesh: Mesh) -> Identity:
     """Returns the identity that the job's checkpoints record. Raises if the job would ignore its starting weights.
 
     Every rank calls it. Only rank 0 writes manifests, so the others get an empty identity.
@@ -132,7 +132,7 @@ def identity_of_job(requested: Asked, start: Start, mesh: Mesh) -> Identity:
     return mesh.run_on_rank_0(build_identity) or Identity({}, {})
 
 
-def report_nothing_left(requested: Asked, exp: Experiment, start: Start, data: RunData) -> None:
+def report_nothing_left(requested: RequestedExperiment, exp: Experiment, start: Start, data: RunData) -> None:
     """Logs that the run has no steps left. Raises ConfigError instead if its settings or data have changed.
 
     Otherwise the caller would get the run's model as if it had been trained with the change.
@@ -150,7 +150,7 @@ def report_nothing_left(requested: Asked, exp: Experiment, start: Start, data: R
         is_finished
         and loader_state
         and loader_state.sources
-        and not data.history.sources.keys() <= loader_state.sources.keys()
+        and not data.loader_state.sources.keys() <= loader_state.sources.keys()
     ):
         changes.append("data")
     if changes:

@@ -18,7 +18,14 @@ from megatron_pp.migrations.checkpoint import kept_a_reference
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.train.startup.run_model import ModelBuilder
 from megatron_pp.train.startup.starting_points import StartingPoints
-from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, WEIGHTS_KEYS, Asked, Input, saved_identity
+from megatron_pp.train.state.identity import (
+    BRANCH_KEY,
+    INIT_KEY,
+    WEIGHTS_KEYS,
+    Input,
+    RequestedExperiment,
+    saved_identity,
+)
 from megatron_pp.train.state.job import Job
 
 logger = logging.getLogger(__name__)
@@ -80,7 +87,7 @@ def _require_same_start(builder: ModelBuilder, folder: Path) -> None:
     """Raises CheckpointError unless the run's starting weights are unchanged, so that they can give the reference."""
     identity = builder.start.checkpoint and saved_identity(builder.start.checkpoint)
     recorded = identity.inputs if identity else {}
-    requested = Asked(builder.exp)
+    requested = RequestedExperiment(builder.exp)
     is_branch = BRANCH_KEY in recorded  # then all of its weights came from there
     keys = [BRANCH_KEY] if is_branch else [key for key in WEIGHTS_KEYS if key in recorded]
     for key in keys:

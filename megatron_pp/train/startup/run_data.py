@@ -60,7 +60,7 @@ def open_run_data(exp: Experiment, start: Start, mesh: Mesh) -> RunData:
     # The tokenizer that the data records may load on only some nodes, so rank 0's choice counts.
     cfg.tokenizer = mesh.broadcast_object(cfg.tokenizer)
     data = _open_source(exp, cfg, start, mesh) if cfg.source else _open_paths(exp, cfg, start, mesh)
-    data.history.batchings = start.batch_schedule.batchings
+    data.loader_state.batchings = start.batch_schedule.batchings
     with mesh.sync_errors():
         if cfg.tokenizer is None and data.tokenizer is not None:
             check_fallback_to_bytes(exp, checkpoint, continues, data.vocab_size)
@@ -78,7 +78,7 @@ def open_named_sets(exp: Experiment, data: RunData, mesh: Mesh) -> NamedSets:
     They keep the first phase's `seq_len`, so that each validation curve is of the same sequences from start to end.
     """
     cfg = exp.data_cfg
-    loader_state = data.history
+    loader_state = data.loader_state
     sets = {}
     trained_on = data.datasets if isinstance(data, Corpus) else []
     named_before = set(loader_state.named_sets)
@@ -156,9 +156,9 @@ def _open_paths(exp: Experiment, cfg: DataConfig, start: Start, mesh: Mesh) -> C
     batch_schedule = start.batch_schedule
     next_step = start.step + 1
     if start.continued and (saved := saved_experiment(start.continued)):
-        loader_state = loader_state_of_paths(exp, cfg, start.continued, start.position, mesh)
+        loader_state = loader_state_of_paths(exp, cfg, start.continued, start.training_state, mesh)
         require_same_blends(exp, cfg, _with_credentials(saved.data_cfg, cfg), batch_schedule, loader_state, mesh)
-        if start.position.samples == loader_state.phases[0].first_sample:
+        if start.training_state.samples == loader_state.phases[0].first_sample:
             loader_state = loader_state.before_any_sample()
         elif mesh.rank == 0 and cfg.val_fraction not in (0, saved.data_cfg.val_fraction):
             logger.warning(
@@ -257,7 +257,7 @@ def loader_state_of_paths(
             if candidate is cfg:
                 raise
             continue
-        loader_state = corpus.history
+        loader_state = corpus.loader_state
         train_tokens = corpus.train_tokens
         if at.corpus_tokens in (None, train_tokens):
             break

@@ -12,13 +12,13 @@ from megatron_pp.train.state.identity import (
     INIT_KEY,
     MODEL_FILE_KEYS,
     WEIGHTS_KEYS,
-    Asked,
     Input,
+    RequestedExperiment,
     saved_identity,
 )
 
 
-def require_same_weights(requested: Asked, start: Start) -> None:
+def require_same_weights(requested: RequestedExperiment, start: Start) -> None:
     """Raises ConfigError if a resume or a branch names other starting weights than its run began with."""
     if start.continued is None or (identity := saved_identity(start.continued)) is None:
         return
@@ -33,7 +33,7 @@ def require_same_weights(requested: Asked, start: Start) -> None:
             raise _other_weights_error(requested.exp, key, ours, theirs, start.kind)
 
 
-def _are_the_same(requested: Asked, key: str, ours: Input, theirs: Input) -> bool:
+def _are_the_same(requested: RequestedExperiment, key: str, ours: Input, theirs: Input) -> bool:
     """Returns whether two inputs are the same weights.
 
     Under the same name they are, unless their digests show otherwise. A restart always trusts the name.

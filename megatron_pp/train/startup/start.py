@@ -39,7 +39,7 @@ class Start(NamedTuple):
     checkpoint: Checkpoint | None
     """The source of the weights: the run's own checkpoint, that of `branch_from`, or for a new run that of `init_from`.
     """
-    position: TrainingState
+    training_state: TrainingState
     batch_schedule: BatchSchedule
 
     @property
@@ -50,7 +50,7 @@ class Start(NamedTuple):
     @property
     def step(self) -> int:
         """The number of steps that the run has done."""
-        return self.position.step
+        return self.training_state.step
 
 
 def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
@@ -79,7 +79,7 @@ def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
             for change in changes:
                 logger.info("changed: %s %s -> %s", *change)
             if kind == "resume" and mesh.rank == 0:  # only rank 0 prunes, and writes the training state
-                protect_what_was_kept(start.position, changes, points.own_steps)
+                protect_what_was_kept(start.training_state, changes, points.own_steps)
     return start
 
 
@@ -90,7 +90,7 @@ def mark_start_as_sdc_checked(start: Start) -> None:
     """
     saved = start.continued and saved_experiment(start.continued)
     if start.kind == "branch" or not (saved and saved.trainer_cfg.replay_interval):
-        start.position.checked_step = start.step
+        start.training_state.checked_step = start.step
 
 
 def peek_start(exp: Experiment, run: Path | None) -> Start:

@@ -33,7 +33,7 @@ from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
 from megatron_pp.train.mirror.source import MirrorSource, OwnMirrorSource
-from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, MIRROR_KEY, Asked, saved_identity
+from megatron_pp.train.state.identity import BRANCH_KEY, INIT_KEY, MIRROR_KEY, RequestedExperiment, saved_identity
 from megatron_pp.utils.urls import is_url, without_credentials
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,9 @@ class _Parent(NamedTuple):
 class StartingPoints:
     """The places that may hold the first checkpoint of one experiment in one folder."""
 
-    def __init__(self, exp: Experiment, run: Path | None, purpose: Purpose, requested: Asked | None = None) -> None:
+    def __init__(
+        self, exp: Experiment, run: Path | None, purpose: Purpose, requested: RequestedExperiment | None = None
+    ) -> None:
         """`run` is the run's folder, if it has one yet. With `requested`, another experiment's mirror is refused."""
         self._exp = exp
         self._run = run

@@ -93,7 +93,7 @@ def data_of_step(run: Path, step: int, more_paths: Sequence[str]) -> StepData:
         data = open_run_data(exp, start, mesh)
         tokenizer = data.tokenizer
         if isinstance(data, Corpus):
-            rows = _rows(data.history, samples, data.samples(samples.start, samples.stop), data.vocab_size)
+            rows = _rows(data.loader_state, samples, data.samples(samples.start, samples.stop), data.vocab_size)
         else:
             rows = list(_plug_in_rows(data, samples))
     return StepData(rows, tokenizer, step in batch_schedule.skipped)
@@ -115,7 +115,7 @@ def _recorded_rows(
     checkpoint = start.continued
     assert checkpoint is not None
     cfg = replace(exp.data_cfg, tokenizer=tokenizer_name(exp, checkpoint, is_resumed=True))
-    loader_state = loader_state_of_paths(exp, cfg, checkpoint, start.position, mesh)
+    loader_state = loader_state_of_paths(exp, cfg, checkpoint, start.training_state, mesh)
     tokenizer = load_tokenizer(cfg.tokenizer, template_date=loader_state.template_date) if cfg.tokenizer else None
     cursors = loader_state.cursors_of(samples.start, samples.stop)
     streams: dict[str, TokenStream] = {}

@@ -156,7 +156,7 @@ def counted_settings(exp: Experiment) -> list[Setting]:
     return [setting._replace(value=without_credentials(setting.value)) for setting in counted]
 
 
-class Asked:
+class RequestedExperiment:
     """The experiment as a command requests it, before a checkpoint or pretrained files have filled in any value.
 
     The files that it names are read only when they are needed, and only by rank 0.
