@@ -5,4 +5,5 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh dev
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the package again.
 .venv/bin/python -m compileall -q megatron_pp
-exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"
+# With one worker more than two cores, the cores stay busy while a test waits for a timeout or a server.
+exec .venv/bin/python -m pytest --numprocesses 3 --dist loadfile "$@"

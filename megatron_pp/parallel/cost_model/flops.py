@@ -19,9 +19,9 @@ class FlopCount:
     Each matmul of the forward has two more in the backward, or one if its weight is frozen.
     """
 
-    def __init__(self, cfg: MegatronPPModelConfig, seq_len: int = 1024) -> None:
+    def __init__(self, cfg: MegatronPPModelConfig, seq_len: int = 1024, outline: Outline | None = None) -> None:
         """Counts per token. `seq_len` matters only to modules whose cost is found by tracing."""
-        outline = Outline(cfg)
+        outline = outline or Outline(cfg)
         costs = outline.per_layer(CostSetting.of(cfg, seq_len), lambda cost: cost)
         layers = list(zip(costs, outline.has_backward, strict=True))
         head = _head_weight(cfg)

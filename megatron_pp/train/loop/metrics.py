@@ -37,7 +37,8 @@ class Metrics:
         device_peak_flops = peak_flops(mesh.device, to_dtype(exp.model_cfg.params_dtype))
         self._job_peak_flops = mesh.sum(torch.tensor(device_peak_flops, dtype=torch.float64, device=mesh.device)).item()
         lengths = {phase.seq_len for phase in exp.data_cfg.by_phase()}
-        self._flop_counts = {seq_len: FlopCount(exp.model_cfg, seq_len) for seq_len in lengths}
+        outline = internals_of(model).rank_model.outline
+        self._flop_counts = {seq_len: FlopCount(exp.model_cfg, seq_len, outline) for seq_len in lengths}
         self._reset()
 
     def _reset(self) -> None:
