@@ -15,5 +15,5 @@ A step whose loss or gradient is not finite triggers a check at once, and is the
 the values go wrong in the same place (non_finite_tracker.py) tells bad data from a transient hardware fault.
 
 The tests never call the model's layers, so they cannot change a weight, a random state or a compiled graph.
-model_internals.py holds all access to private attributes. See docs/reference/silent_data_corruption.md.
+See docs/reference/silent_data_corruption.md.
 """
