@@ -1,6 +1,6 @@
 """Checks that a refactoring changed no result: ten configs must train to the same bits here and at another commit.
 
-    python benchmarks/check_bit_equal.py COMMIT [KEY=VALUE ...]
+    python benchmarks/check_bit_equal.py COMMIT [KEY=VALUE ...] [--only PATTERN]
 
 Each side trains each config for 8 steps under torchrun, and the tensors of the two last checkpoints are compared:
 weights and optimizer state. The overrides go to both sides. Use them to pin a kernel that only one side would choose.
@@ -8,6 +8,7 @@ weights and optimizer state. The overrides go to both sides. Use them to pin a k
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -56,14 +57,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commit")
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression over the configs' titles")
     args = parser.parse_args()
+    if not (chosen := {title: config for title, config in CONFIGS.items() if re.search(args.only, title)}):
+        parser.error(f"--only matches none of: {'; '.join(CONFIGS)}")
     failures = 0
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         (other_tree := scratch / "tree").mkdir()
         archive = subprocess.check_output(["git", "archive", args.commit, "megatron_pp", "recipes"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", other_tree], input=archive, check=True)
-        for number, (title, (processes, recipe, overrides)) in enumerate(CONFIGS.items()):
+        for number, (title, (processes, recipe, overrides)) in enumerate(chosen.items()):
             ours, theirs = (
                 train(tree, scratch / f"{side}_{number}", processes, recipe, [*overrides, *args.overrides])
                 for side, tree in (("ours", ROOT), ("theirs", other_tree))

@@ -134,7 +134,7 @@ class SavedLayout:
         if (renamed := self.rules.target_names) is not None:
             return {renamed.get(leaf, leaf) for leaf in map(_leaf_name, chosen)}
         if self.is_multimodal:
-            # A leaf name, such as q_proj, would match in the vision tower. It would also match in the text-only class,
+            # The last part of a name alone would match in the vision tower. It would also match in the text-only class,
             # which would then load none of the tensors. With full names, peft raises an error there.
             return map(self.name_in_base, chosen)
         # peft matches targets against the modules of a loaded model, where only the leaf name is spelled as in files.
