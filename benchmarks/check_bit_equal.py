@@ -26,7 +26,11 @@ CONFIGS: dict[str, tuple[int, str, list[str]]] = {
     "dense, ZeRO-1, Muon": (2, "tiny", [EAGER, "optim_cfg.name=muon"]),
     "dense, FSDP with offloading": (2, "tiny", [EAGER, f"{PARALLEL}.zero=3", "model_cfg.offload=[optimizer]"]),
     "dense, tensor and context parallel": (4, "tiny", [EAGER, FP32, f"{PARALLEL}.tp=2", f"{PARALLEL}.cp=2"]),
-    "dense, FP8, activation checkpointing": (1, "tiny", [EAGER, "model_cfg.fp8=true", "model_cfg.recompute=full"]),
+    "dense, FP8, activation checkpointing": (
+        1,
+        "tiny",
+        [EAGER, "model_cfg.fp8=true", "model_cfg.fp8_recipe=row", "model_cfg.recompute=full"],
+    ),
     "MoE, compiled, expert parallel": (2, "tiny_moe", [f"{PARALLEL}.ep=2"]),
     "MoE with LoRA, pipeline": (2, "tiny_moe_lora", [EAGER, f"{PARALLEL}.pp=2"]),
     "Qwen3.5, ZeRO-2": (2, "tiny_qwen3_5", [EAGER, f"{PARALLEL}.zero=2"]),
