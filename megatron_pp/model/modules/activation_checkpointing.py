@@ -1,4 +1,14 @@
-"""Activation checkpointing, also called recomputation or gradient checkpointing."""
+"""Activation checkpointing, also called recomputation or gradient checkpointing.
+
+Each module wraps its own work in `recomputed`, according to `model_cfg.recompute`:
+
+- `full` recomputes each block from its input. model/block.py does that, and wraps a single sublayer where a pipeline
+  stage ends inside the layer.
+- `selective` recomputes only the inside of MLPs. model/block.py wraps a dense MLP, model/moe/layer.py the shared
+  experts, and model/moe/experts.py the routed ones.
+
+The modules tell the planner what that saves and costs through model/modules/described.py.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar

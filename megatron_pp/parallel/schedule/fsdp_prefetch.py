@@ -2,15 +2,29 @@
 
 Under `zero=3` a layer's weights must be gathered before it computes, and under `zero=2` or 3 its gradients must be
 reduced afterwards. Started too late, a transfer stalls the GPU; started too early, it wastes memory. PyTorch's FSDP
-decides this at run time. Here the whole order of a pass is known beforehand, so the ops are planned beforehand too:
+decides this at run time. Here the whole order of a pass is known beforehand, so the ops are planned beforehand too.
 
-1. Each action of a rank's program is expanded into layer steps, one for each part of its stage.
+A rank's *program* (programs.py) lists its *actions*, each of which is a forward or a backward of one stage on one
+micro-batch. A stage's *parts* (fsdp_units.py) are its embedding, its layers and its head. The plan has four steps:
+
+1. Each action is expanded into *layer steps*, one for each part of its stage, and an empty one that ends the action.
 2. Activations that wait long enough for their backward are offloaded after the forward and prefetched before it.
 3. Weights are all-gathered one long step before their use, and resharded after it unless the policy keeps them.
 4. Gradients are reduce-scattered once their layer is done, and accumulated into the shard one long step later.
 
 A long step is one that computes enough to overlap with a transfer. Each transfer overlaps with one, or with two where a
 forward and a backward are overlapped, since those take turns.
+
+For example, a stage with the layers X and Y gets these ops for one micro-batch under `zero=3`. They run before their
+step computes. The waits for weights and the allocations of gradients are left out.
+
+    index  layer step      is long  ops
+    0      forward X       yes      all-gather X and Y
+    1      forward Y       yes      reshard X
+    2      forward ends    no
+    3      backward Y      yes      all-gather X
+    4      backward X      yes      reshard Y, reduce-scatter Y
+    5      backward ends   no       reshard X, accumulate Y, reduce-scatter X
 
 Nothing here depends on timing. So all ranks of a stage call their collectives in the same order, and the memory model
 can count the bytes of that very order. `runtime/fsdp_executor.py` runs the ops.
@@ -102,18 +116,22 @@ class _StepSequence:
             self.steps += steps
             self._running_actions += [len(actions)] * len(steps)
         self._long_steps = [index for index, step in enumerate(self.steps) if step.needs.is_long]
+        """The indices of the long steps. In the module's example, they are [0, 1, 3, 4]."""
         self._long_so_far = list(itertools.accumulate(int(step.needs.is_long) for step in self.steps))
-        """For each step, the number of long steps up to and including it."""
+        """For each step, the number of long steps up to and including it. In the example, [1, 2, 2, 3, 4, 4]."""
 
     def with_current_needs(self) -> Iterator[tuple[int, LayerStep, list[Needs]]]:
         """Yields each step with its index, and with its own needs and those of any step that it overlaps with."""
-        current: dict[bool, Needs] = {}
+        current: dict[bool, Needs] = {}  # the latest needs of a forward (True), and of a backward (False)
         for index, step in enumerate(self.steps):
             current[step.action.kind == "F"] = step.needs
             yield index, step, list(current.values())
 
     def prefetch_horizon(self, index: int) -> int:
-        """Returns the last step whose weights and activations must be prefetched at this one."""
+        """Returns the last step whose weights and activations must be prefetched at this one.
+
+        That is the next long step, or the one after it if two actions take turns there. In the example, 1 gives 3.
+        """
         target = self._long_so_far[index]  # the next long step, as an index into `_long_steps`
         if target < len(self._long_steps):
             target += self._running_actions[self._long_steps[target]] - 1
@@ -124,7 +142,11 @@ class _StepSequence:
         return (step.needs for step in self.steps[index + 1 : self.prefetch_horizon(index) + 1])
 
     def end_of_overlap(self, index: int) -> int:
-        """Returns the first step by which a transfer that starts at this one has overlapped with enough compute."""
+        """Returns the first step by which a transfer that starts at this one has overlapped with enough compute.
+
+        That is the step after the first long one from here, or after the second if two actions take turns. In the
+        example, 4 gives 5.
+        """
         long_before = self._long_so_far[index] - int(self.steps[index].needs.is_long)
         last_overlapped = long_before + self._running_actions[index] - 1
         return self._long_steps[last_overlapped] + 1 if last_overlapped < len(self._long_steps) else len(self.steps)
@@ -133,7 +155,7 @@ class _StepSequence:
         """Yields the lifetime of the activations of each layer and micro-batch that has a backward."""
         forwards = {}
         for index, step in enumerate(self.steps):
-            if not isinstance(step.needs.part, range):
+            if not isinstance(step.needs.part, range):  # only a layer is a range (of sublayers); other parts are names
                 continue
             key = step.needs.part, step.action.micro_batch
             if step.action.kind == "F":

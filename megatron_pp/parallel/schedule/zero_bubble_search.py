@@ -12,6 +12,8 @@ built by greedy list scheduling in an event-driven simulation of one step:
 
 The simulation runs with five sizes of the lead, and then once more with the best of them and a rule that lets a rank
 idle briefly for an input that is about to arrive. The shortest step wins.
+
+parallel/partition/layout.py calls the search, and compares its result with the standard schedules for `schedule=auto`.
 """
 
 import functools
@@ -64,6 +66,9 @@ class _Rule(NamedTuple):
 def searched_orders(stages: Stages, micro_batches: int, sample: int) -> Orders:
     """Returns each rank's actions under the rule that gives the shortest step over `sample` micro-batches.
 
+    `sample` is at most `micro_batches`. Trying the rules on a shorter step keeps the search quick, and only the best
+    rule is then simulated for the whole step.
+
     For every kind of action, each stage takes its micro-batches in order. A rank with too little room still runs one
     micro-batch at a time, so the result may not fit, but it never deadlocks.
     """
@@ -72,7 +77,10 @@ def searched_orders(stages: Stages, micro_batches: int, sample: int) -> Orders:
 
 
 def with_early_sends(orders: Orders) -> Orders:
-    """Splits the backwards after each rank's last forward, so that the rank sends each input gradient on sooner."""
+    """Splits the backwards after each rank's last forward, so that the rank sends each input gradient on sooner.
+
+    This is not part of the search. parallel/partition/layout.py applies it to the standard 1F1B schedule.
+    """
     split_orders = []
     for order in orders:
         cool_down = max(index for index, action in enumerate(order) if action.kind == "F") + 1
@@ -90,6 +98,7 @@ def with_early_sends(orders: Orders) -> Orders:
 def _best_simulation(stages: Stages, micro_batches: int) -> "_Simulation":
     """Returns the shortest of the simulated steps. Of equally short ones the first wins, which needs least memory."""
     by_duration = operator.attrgetter("duration")
+    # `eager` is the best simulation in which no rank idles while it has work. It is then tried with patience.
     eager = min((_Simulation(stages, micro_batches, _Rule(in_flight)) for in_flight in _IN_FLIGHT), key=by_duration)
     return min(eager, _Simulation(stages, micro_batches, eager.rule._replace(patience=0.5)), key=by_duration)
 
@@ -142,13 +151,19 @@ class _Simulation:
         return self._inputs[stage] if is_forward else self._gradients[stage]
 
     def _choose(self, rank: int, now: float) -> Action | None:
-        """Returns the action that a free rank starts now, or None if it idles."""
+        """Returns the action that a free rank starts now, or None if it idles.
+
+        It collects the forwards and backwards whose inputs have arrived, and takes the most urgent one that fits. If
+        there is none, it falls back on a deferred weight gradient.
+        """
         own = self._stages_of_rank[rank]
         forwards, backwards, weights = self._forwards, self._backwards, self._weights
         ready = []  # (the micro-batch count at which it is due, its stage, whether it is a forward)
         next_arrival = math.inf
         free = self._stages.room[rank]
         deferring_stage = None
+        # A stage that keeps its lead runs forward n + lead beside backward n. Moving forwards half the lead earlier and
+        # backwards half the lead later makes those two equally urgent, and puts all stages on one scale.
         for stage in own:
             forward, backward = forwards[stage], backwards[stage]
             footprint = self._stages.footprints[stage]
@@ -175,6 +190,8 @@ class _Simulation:
                 return weight_gradient
             if forwards[stage] == backwards[stage]:  # even without room, one micro-batch must pass
                 return Action("F", stage, forwards[stage])
+        # A weight gradient cannot be interrupted. So the rank idles if its next input will arrive within the share
+        # `patience` of the time that the weight gradient would take.
         if deferring_stage is not None and next_arrival - now < self.rule.patience * self._stages.costs[
             deferring_stage
         ].of("W"):

@@ -8,7 +8,7 @@ One pass does the following, and may be cut short and repeated at any point:
 4. It uploads the checkpoints that the mirror lacks, newest first, until the run saves another.
 5. It quarantines what was withdrawn, and deletes what train/state/retention.py says has expired.
 
-__init__.py explains what void, forked and withdrawn steps are.
+__init__.py explains what a pass is, and what void, forked, withdrawn and pinned steps are.
 """
 
 import contextlib
@@ -92,7 +92,11 @@ class MirrorSync:
         self._damaged: set[bytes] = set()
         """The manifests of the local checkpoints that were found damaged, which are not tried again."""
         self._older_goes_next = False
-        """Whether the last upload was the newest checkpoint, so that an older, protected one goes next."""
+        """Whether the last upload was the newest checkpoint, so that an older, protected one goes next.
+
+        A run that saves faster than it uploads always has a newer checkpoint. Without these turns, those that retention
+        protects, such as milestones, would never be uploaded.
+        """
 
     @property
     def has_void_steps(self) -> bool:
@@ -136,6 +140,8 @@ class MirrorSync:
         if not self.has_claimed:
             return
         self._remote.survey()
+        # The generation rises whenever the run goes back to an earlier step. If it does so during this pass, the
+        # uploads are abandoned, and the record ignores what the pass reports.
         generation = self.record.generation
         self._withdraw_void_steps(generation)
         self.newest_step = max(self._complete_steps(), default=None)
@@ -162,6 +168,10 @@ class MirrorSync:
         return self.has_void_steps or bool(self._steps_to_send())
 
     def _withdraw_void_steps(self, generation: int) -> None:
+        """Withdraws the mirror's checkpoints after the step that the run went back to.
+
+        After a rollback, `keeps_void` is False, and those that a rollback may delete are deleted instead.
+        """
         record = self.record.snapshot()
         if record.void_after is None:
             return
