@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from megatron_pp.config.schema.keys import Count, convert
+from megatron_pp.config.schema.keys import Count, convert, counted
 from megatron_pp.data.loader.datasets import find_path
 from megatron_pp.data.tokenize.tokenizer import Tokenizer
 from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
@@ -62,7 +62,7 @@ def _as_text(data: StepData, step: int) -> Iterator[str]:
     """Yields a summary of the batch's sources, and then the text of each document in each sequence."""
     length = len(data.rows[0].tensors["input_ids"])
     skipped = ", skipped (skip_steps or a rollback)" if data.is_skipped else ""
-    yield f"step {step}: {len(data.rows):,} sequences of {length:,} tokens{skipped}"
+    yield f"step {step}: {counted(len(data.rows), 'sequence')} of {length:,} tokens{skipped}"
     for source, count in Counter(row.source for row in data.rows).most_common(_SOURCES_SHOWN):
         yield f"  {count:,} from {source}"
     for row in data.rows:

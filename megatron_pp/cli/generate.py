@@ -38,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
     vocab_size = checkpoint.manifest.saved_model_cfg().sizes.vocab
     text = args.prompt.encode(errors="replace").decode()  # a terminal can pass bytes that are not text
     prompt = _chat_ids(text, tokenizer, checkpoint) if args.apply_chat_template else _prompt_ids(text, tokenizer)
+    if tokenizer and not args.apply_chat_template and _has_chat_format(tokenizer, checkpoint):
+        logger.warning("the prompt is continued as plain text; --apply-chat-template sends it as a user's message")
     if max(prompt) >= vocab_size:
         raise ConfigError(
             f"--prompt holds token id {max(prompt)}, beyond the model's {vocab_size} tokens", advice="reword it"
@@ -53,6 +55,11 @@ def run(args: argparse.Namespace) -> None:
     else:
         stops = {tokenizer.end_id, *stop_ids(checkpoint, tokenizer)}
         _print_streaming(prompt, itertools.takewhile(lambda token: token not in stops, new_ids), tokenizer)
+
+
+def _has_chat_format(tokenizer: Tokenizer, checkpoint: Checkpoint) -> bool:
+    """Returns whether the tokenizer has a chat template, or the run was trained on chats in a format of its own."""
+    return bool(tokenizer.chat_template or Assets.of_checkpoint(checkpoint).own_chat_format())
 
 
 def _chat_ids(prompt: str, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> list[int]:

@@ -18,6 +18,20 @@ _MAY_START_WITH_A_URL = {
 class Parser(argparse.ArgumentParser):
     """A parser whose arguments refuse URLs unless they are listed above, so that a new argument is safe by default."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.commands: dict[str, Parser] = {}
+        """The parser of each subcommand, by its name."""
+
+    @property
+    def options(self) -> list[str]:
+        """The flags that this parser declares."""
+        return [flag for action in self._actions for flag in action.option_strings]
+
+    @property
+    def takes_overrides(self) -> bool:
+        return any(action.dest == "overrides" for action in self._actions)
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._typed = list(sys.argv[1:] if args is None else args)
         for action in self._actions:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 
@@ -20,6 +19,7 @@ from megatron_pp.errors import MegatronPPError, TrainingStopped
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.fault_tolerance.signals import SavedAndInterrupted
 from megatron_pp.launch.closed_pipes import ignoring_closed_pipes
+from megatron_pp.launch.deprecations import logging_deprecated_keys
 from megatron_pp.launch.dry_run import dry_run
 from megatron_pp.launch.error_reporting import reporting_errors
 from megatron_pp.launch.recipes import add_plugins_argument, load_plug_ins
@@ -35,7 +35,7 @@ def run_recipe(experiment: Experiment, argv: Sequence[str] | None, train: Callab
     owns_process_group = not dist.is_initialized()
     with reporting_errors():
         place = current_place()
-        with log_to_terminal(place.rank), ignoring_closed_pipes():
+        with log_to_terminal(place.rank), logging_deprecated_keys(place.rank), ignoring_closed_pipes():
             exp = _read_command_line(experiment, argv, place)
             if exp is None:
                 return
@@ -60,7 +60,6 @@ def _read_command_line(experiment: Experiment, argv: Sequence[str] | None, place
     parser.add_argument("--dry-run", action="store_true")
     add_plugins_argument(parser)
     flags, overrides = parser.parse_known_args(argv)
-    warnings.filterwarnings("default" if place.rank == 0 else "ignore", "model_cfg", DeprecationWarning)
     try:
         overrides = with_secrets_from_environment(overrides)
         load_plug_ins(flags.plugins)

@@ -106,10 +106,10 @@ class Targets:
                     choices.append("experts")
                 example = next((module for module in reversed(modules) if module not in in_experts), modules[-1])
                 longer = f", or a longer ending of a name such as {example}" if dot else ""
-                raise ConfigError(
-                    f"model_cfg.lora.{key}: {ending!r} matches no module of this model",
-                    advice=f"use {one_of(choices)}{longer}",
-                )
+                advice = f"use {one_of(choices)}{longer}"
+                if key == "target_modules" and ending in ("all-linear", "all_linear", "all"):
+                    advice = "leave it unset, or set it to None, to adapt every projection in the blocks"
+                raise ConfigError(f"model_cfg.lora.{key}: {ending!r} matches no module of this model", advice=advice)
             matched |= found
         return matched
 

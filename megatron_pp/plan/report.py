@@ -4,16 +4,17 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 
+from megatron_pp.config.schema.keys import counted
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.outline import layers_in
 from megatron_pp.parallel.cost_model.flops import FlopCount
 from megatron_pp.parallel.cost_model.headroom import GB
 from megatron_pp.parallel.cost_model.memory import RankMemory
-from megatron_pp.parallel.runtime.profiler import as_text
 from megatron_pp.plan.estimate import USABLE_HOST_SHARE, Estimate
 from megatron_pp.plan.search import overrides_for
 
-_COLUMNS = 104
+_ACTIONS_SHOWN = 64
+_SPEED_IS_AN_ESTIMATE = "speed is an estimate from the assumptions below, and has not been checked on a GPU"
 
 
 def describe_layout(estimate: Estimate) -> list[str]:
@@ -28,36 +29,69 @@ def describe_layout(estimate: Estimate) -> list[str]:
     for rank, memory in enumerate(estimate.memory):
         stages = " | ".join(_stage(estimate, stage) for stage in estimate.layout.stages_of(rank))
         rows.append([str(rank), stages, *(f"{part / scale:.1f}" for part in (*memory[:5], memory.total, memory.host))])
-    on_the_device = _fits_in_words(all(map(estimate.fits_the_device, estimate.memory)))
     on_the_host = _fits_in_words(all(map(estimate.fits_the_host, estimate.memory)))
-    peak = estimate.peak_memory
-    headroom = estimate.headroom
-    simulated = sum(span.action.kind == "F" and span.action.stage == 0 for span in speed.timeline[0])
-    shown = "" if simulated == estimate.micro_batches else f", with {simulated} of the micro-batches"
     return [
         f"model: {estimate.inventory.total():,} parameters{trained}",
         f"layout: {estimate.ranks} x {hardware.name}, {settings_in_words(estimate)}",
+        f"batch: in a step, a data-parallel rank runs {_micro_batches_in_words(estimate)}",
         *_which_steps(exp),
         "",
         *_table(rows, left=2),
         "",
-        f"memory: {on_the_device}; {peak / scale:.1f} of {estimate.usable_memory / scale:,.1f} usable {unit}",
-        f"headroom: {headroom.on_top_of(peak) / scale:.1f} {unit} on top, of {hardware.memory / scale:,.1f}: "
-        f"{headroom.allocator_share:.0%} for the allocator, {headroom.nccl / scale:.1f} for NCCL, "
-        f"and {headroom.workspaces / scale:.1f} for kernels' workspaces",
-        f"host: {on_the_host}; {estimate.host_memory / GB:,.1f} of "
-        f"{USABLE_HOST_SHARE * hardware.host_memory / GB:,.0f} usable GB on a node",
+        *_device_memory(estimate, unit, scale),
+        f"host: {on_the_host}; {estimate.host_memory / GB:,.1f} GB of "
+        f"{USABLE_HOST_SHARE * hardware.host_memory / GB:,.0f} GB usable on a node",
         *_kept_weights(estimate),
         f"bubble: {speed.idle_share:.1%} of the pipeline's time is idle",
         f"step: about {speed.step:.3g} s, {speed.update:.2g} s of it in the optimizer step; "
         f"{_tokens_per_s(estimate):,.0f} tokens/s, {_mfu(estimate):.0%} MFU; the run takes {whole_run}",
+        f"note: {_SPEED_IS_AN_ESTIMATE}",
         "",
-        f"schedule{shown} (F forward, B backward, I input gradient, W weight gradient; "
-        "lower case for odd micro-batches):",
-        *as_text(speed.timeline, _COLUMNS),
-        "",
+        *_first_actions(estimate),
         *assumptions(estimate),
     ]
+
+
+def _micro_batches_in_words(estimate: Estimate) -> str:
+    count = estimate.micro_batches
+    noun = "micro-batch" if count == 1 else "micro-batches"
+    return f"{count:,} {noun} of {counted(estimate.exp.trainer_cfg.micro_batch_size, 'sequence')}"
+
+
+def _device_memory(estimate: Estimate, unit: str, scale: float) -> list[str]:
+    """Returns the lines on the fullest device. Each sum is of the rounded parts, so that it adds up as printed."""
+    headroom = estimate.headroom
+    peak = estimate.peak_memory
+    parts = peak, headroom.allocator_share * peak, headroom.nccl, headroom.workspaces
+    tensors, allocator, nccl, workspaces = (round(part / scale, 1) for part in parts)
+    on_top = allocator + nccl + workspaces
+    usable = min(estimate.usable_memory, estimate.layout.limit) / scale
+    verdict = _fits_in_words(all(map(estimate.fits_the_device, estimate.memory)))
+    return [
+        f"memory: {verdict}; {tensors:,.1f} {unit} of tensors + {on_top:,.1f} {unit} of headroom = "
+        f"{tensors + on_top:,.1f} {unit} of {estimate.hardware.memory / scale:,.1f} {unit} "
+        f"(tensors may take {usable:,.1f} {unit})",
+        f"headroom: {allocator:,.1f} {unit} for the allocator ({headroom.allocator_share:.0%} of the tensors) + "
+        f"{nccl:,.1f} {unit} for NCCL + {workspaces:,.1f} {unit} for kernel workspaces",
+    ]
+
+
+def _first_actions(estimate: Estimate) -> list[str]:
+    """Returns a paragraph with each pipeline rank's first actions, one letter each, or none without a pipeline."""
+    timeline = estimate.speed.timeline
+    if estimate.exp.model_cfg.parallel.pp == 1:
+        return []
+    simulated = sum(span.action.kind == "F" and span.action.stage == 0 for span in timeline[0])
+    shown = "" if simulated == estimate.micro_batches else f", with {simulated} of the micro-batches"
+    lines = [
+        f"schedule{shown}: each rank's first actions, in order and not to scale",
+        "(F forward, B backward, I input gradient, W weight gradient; lower case for odd micro-batches)",
+    ]
+    for rank, spans in enumerate(timeline):
+        actions = [span.action for span in spans[:_ACTIONS_SHOWN]]
+        letters = "".join(action.kind.lower() if action.micro_batch % 2 else action.kind for action in actions)
+        lines.append(f"rank {rank:<3}{letters}{' ...' if len(spans) > _ACTIONS_SHOWN else ''}")
+    return [*lines, ""]
 
 
 def _fits_in_words(fits: bool) -> str:
@@ -72,7 +106,11 @@ def describe_search(found: Sequence[Estimate], recipe: Experiment) -> list[str]:
         rows.append([f"{place}.", settings_in_words(each), *figures, f"{each.speed.step:.3g}", f"{_mfu(each):.0%}"])
     pastes = (" ".join(overrides_for(each, recipe)) or "(the recipe as it is)" for each in found)
     numbered = [f"{place}. {paste}" for place, paste in enumerate(pastes, start=1)]
-    return [*_table(rows, left=2), "", "overrides to paste:", *numbered, "", *assumptions(found[0])]
+    notes = [
+        "micro-batches M x S: in a step, a data-parallel rank runs M micro-batches of S sequences",
+        f"note: {_SPEED_IS_AN_ESTIMATE}",
+    ]
+    return [*_table(rows, left=2), "", *notes, "", "overrides to paste:", *numbered, "", *assumptions(found[0])]
 
 
 def assumptions(estimate: Estimate) -> list[str]:
@@ -168,7 +206,7 @@ def _which_steps(exp: Experiment) -> list[str]:
     if len(exp.batch_schedule().batchings) <= 1:
         return []
     heaviest = exp.heaviest_batching()
-    return [f"planned for the heaviest steps: {heaviest.size:,} sequences of {heaviest.seq_len:,}"]
+    return [f"planned for the heaviest steps: {counted(heaviest.size, 'sequence')} of {heaviest.seq_len:,}"]
 
 
 def _tokens_per_s(estimate: Estimate) -> float:

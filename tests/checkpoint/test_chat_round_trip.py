@@ -110,6 +110,8 @@ def test_an_adapter_brings_the_template_and_stop_that_its_base_lacks(tmp_path, c
     tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
     assert_answers_and_stops(peft.PeftModel.from_pretrained(model, adapter), tokenizer, stops)
     capsys.readouterr()
+    cli.main(["generate", str(tuned), "--prompt=Tide?", "--max-new-tokens=1"])
+    assert "plain text; --apply-chat-template" in capsys.readouterr().err
     cli.main(["generate", str(tuned), "--prompt=Tide?", "--apply-chat-template", "--temperature=0"])
     assert capsys.readouterr().out.endswith("At noon.\n")
 
@@ -149,4 +151,7 @@ def test_an_export_has_the_plain_format_of_training(tmp_path, capsys, tokenizer,
     capsys.readouterr()
     cli.main(["generate", str(tmp_path / "child"), "--prompt=Tide?", "--apply-chat-template", "--max-new-tokens=1"])
     asked = theirs.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
-    assert capsys.readouterr().out.startswith(asked.removeprefix("<s>"))
+    printed = capsys.readouterr()
+    assert printed.out.startswith(asked.removeprefix("<s>")) and "--apply-chat-template" not in printed.err
+    cli.main(["generate", str(tmp_path / "child"), "--prompt=Tide?", "--max-new-tokens=1"])
+    assert "--apply-chat-template" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 """`megatron-pp plan`: what it prints, its schedules and its errors."""
 
+import re
+
 import pytest
 
 from megatron_pp import PackedModel
@@ -40,7 +42,19 @@ def test_a_plan_shows_layers_memory_bubble_and_schedule(capsys):
     assert "embedding+0-7" in text and "24-31+head" in text and "DOES NOT FIT" in text
     assert float(text.split("bubble: ")[1].split("%")[0]) == pytest.approx(100 * (4 - 1) / (9 + 4 - 1), abs=1)
     rows = [line[8:] for line in text.splitlines() if line.startswith("rank ") and line[5].isdigit()]
-    assert [row[0] for row in rows] == ["F", ".", ".", "."] and rows[0][-1] == "B"
+    assert [row.upper() for row in rows] == ["F" * 9 + "B" * 9] * 4 and rows[0].startswith("FfF")
+
+
+def test_a_plan_adds_up_labels_its_figures_and_shows_no_schedule_without_a_pipeline(capsys):
+    text = printed(capsys, "llama3_8b", "--gpus=8", "--tp=2", "--global-batch-size=64", "--micro-batch-size=2")
+    lines = dict(line.split(": ", 1) for line in text.splitlines() if ": " in line)
+    tensors, headroom, total, device, usable = map(float, re.findall(r"([\d.]+) GB", lines["memory"]))
+    allocator, nccl, workspaces = map(float, re.findall(r"([\d.]+) GB", lines["headroom"]))
+    assert tensors + headroom == pytest.approx(total) and allocator + nccl + workspaces == pytest.approx(headroom)
+    assert allocator == pytest.approx(0.08 * tensors, abs=0.06)
+    assert device == 80 == pytest.approx(1.08 * usable + nccl + workspaces, abs=0.11)
+    assert lines["batch"].endswith("runs 8 micro-batches of 2 sequences") and "is an estimate" in lines["note"]
+    assert "schedule" not in lines and "\nrank 0" not in text
 
 
 def held_bytes(exp):

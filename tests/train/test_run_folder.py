@@ -43,7 +43,7 @@ def test_the_users_config_stays_through_resumes(dataset, capsys, kind):
         cli.main(["train", "recipe.yaml" if kind == "another program's" else str(CONFIG), f"exit_at_iter={stop}"])
         assert (CONFIG.read_bytes(), CONFIG.lstat().st_ino) == before and recorded_stop() == stop
     cli.main(["data", "run", "--step=3"])
-    assert "step 3: 1 sequences of 16 tokens" in capsys.readouterr().out
+    assert "step 3: 1 sequence of 16 tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("is_of_an_earlier_release", [False, True])

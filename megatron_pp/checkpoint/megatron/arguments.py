@@ -1,6 +1,5 @@
 """The arguments that Megatron-LM saves with a checkpoint, under the names that its parser gives them."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import msgspec
 
 from megatron_pp.config.schema.keys import Count, Natural, NonNegative, Positive
 from megatron_pp.config.schema.limits import MAX_LAYERS
+from megatron_pp.config.schema.suggestions import did_you_mean
 from megatron_pp.errors import ConfigError
 
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
@@ -139,10 +139,8 @@ class SavedArguments:
         saved["iteration"] = common.get("iteration")  # the argument of that name is where the job began
         known = [*Arguments.__struct_fields__, *_LIMITS]
         for name in _under_one_name(given).keys() - set(known):
-            (closest,) = difflib.get_close_matches(name, known, 1, cutoff=0)
-            raise ConfigError(
-                f"--arg {name} is not an argument that an import reads", advice=f"did you mean {closest}?"
-            )
+            advice = did_you_mean(name, known) or "drop it"
+            raise ConfigError(f"--arg {name} is not an argument that an import reads", advice=advice)
         self._all = {name: value for name, value in (saved | _under_one_name(given)).items() if value is not None}
         for name, allowed in _LIMITS.items():
             if name in self._all and self._all[name] not in allowed:

@@ -20,7 +20,14 @@ from omegaconf import OmegaConf
 
 from megatron_pp.config.auto import pin_typed
 from megatron_pp.config.optim import SCHEDULE_KEYS_IN_TOKENS
-from megatron_pp.config.overrides.short_keys import full_key, keys_ending_as, require_override, spelling, words_of
+from megatron_pp.config.overrides.short_keys import (
+    full_key,
+    keys_ending_as,
+    refuse_flag_without_value,
+    require_override,
+    spelling,
+    words_of,
+)
 from megatron_pp.config.overrides.url_keys import require_whole_urls, with_checked_urls
 from megatron_pp.config.schema.fields import field_types
 from megatron_pp.config.schema.keys import (
@@ -62,6 +69,7 @@ def apply_overrides(config: Config, overrides: Iterable[str]) -> Config:
     overrides = list(overrides)
     typed_keys: set[str] = set()
     for number, override in enumerate(overrides):
+        refuse_flag_without_value(config, override)
         require_override(override)
         text = override.partition("=")[2]
         if name := validation_set_in(config, override):

@@ -4,6 +4,7 @@ Any ending of a key may stand for it. Where several keys end alike, those that a
 that is off, over a plug-in that is unset, and over the keys of a list's items. What is left must be one key.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -43,6 +44,18 @@ def require_override(override: str, advice: str = _ADVICE) -> None:
         raise foreign.as_bare_flag()
     if not equals or "://" in key:
         raise ConfigError(f"{argument_without_credentials(override)!r} is not an override", advice=advice)
+
+
+def refuse_flag_without_value(root: Any, argument: str) -> None:
+    """Raises ConfigError for an argument such as the first of `--tp 2`. If it is a key of `root`, that is named."""
+    if not re.fullmatch(r"[\w.-]+", argument) or find_foreign_key(argument):
+        return
+    keys = {key.name: key for key in walk(root)}
+    if matches := keys_ending_as(keys, argument):
+        advice = f"write key=value with no spaces, as in {one_of(f'{key}=VALUE' for key in matches)}"
+        raise ConfigError(f"{argument!r} is not an override", advice=advice)
+    if argument.startswith("--"):
+        raise _unknown(argument, root, keys)
 
 
 def full_key(root: Any, override: str, named_later: Collection[str] = ()) -> str:

@@ -6,7 +6,6 @@ value. Only types that config.yaml can store are accepted, and every error names
 """
 
 import dataclasses
-import difflib
 import functools
 import math
 import operator
@@ -24,8 +23,9 @@ from megatron_pp.config.schema import origins
 from megatron_pp.config.schema.dtypes import DTypeName, dtype_name
 from megatron_pp.config.schema.fields import field_docs, field_types
 from megatron_pp.config.schema.origins import with_origins_of
-from megatron_pp.config.schema.other_tools import find_foreign_key
+from megatron_pp.config.schema.other_tools import ADVICE_FOR_OTHER_CHOICES, find_foreign_key
 from megatron_pp.config.schema.plugins import MissingPlugIn, PlugIn, kind_of, plug_in_of, require_well_formed
+from megatron_pp.config.schema.suggestions import did_you_mean
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.utils.urls import argument_without_credentials, refused_value
 
@@ -73,6 +73,11 @@ def first_few(names: list[str], shown: int = 3) -> str:
     """Returns the start of a list for a message, as in `a, b, c and 2 more`."""
     text = ", ".join(names[:shown])
     return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
+
+
+def counted(number: int, noun: str) -> str:
+    """Returns a count for a message, as in `1 step` or `1,000 steps`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def divisors(number: int) -> list[int]:
@@ -150,7 +155,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def unknown_key(key: str, root: Any, prefix: str = "", value: Any = None) -> ConfigError:
-    """Returns an error that names our equivalent if another tool has the key, and else the key that is most like it.
+    """Returns an error that names our equivalent if another tool has the key, and else any key that is like it.
 
     `root` is a dataclass or an instance, and stands at `prefix`. `value` may be a whole section of another tool.
     """
@@ -163,14 +168,8 @@ def unknown_key(key: str, root: Any, prefix: str = "", value: Any = None) -> Con
     known = [entry.name for entry in walk(root, prefix)]
     if not known:
         return ConfigError(f"unknown key {key}", advice=f"{prefix.removesuffix('.')} has no fields, so remove it")
-    wanted = key.lower().replace("-", "_")
-
-    def likeness(name: str) -> float:
-        # The last word weighs most, so that a right name in the wrong section finds its home.
-        leaves = difflib.SequenceMatcher(None, wanted.rpartition(".")[2], name.rpartition(".")[2])
-        return 3 * leaves.ratio() + difflib.SequenceMatcher(None, wanted, name).ratio()
-
-    return ConfigError(f"unknown key {key}", advice=f"did you mean {max(known, key=likeness)}? --help lists every key")
+    guess = did_you_mean(key, known) or "no key is like it, and"
+    return ConfigError(f"unknown key {key}", advice=f"{guess} `megatron-pp train RECIPE --help` lists every key")
 
 
 def checked(section: type[Section], values: Section | Mapping[str, Any], key: str = "") -> Section:
@@ -269,6 +268,11 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     annotation, optional = split_optional(annotation)
     if value is None and (optional or annotation is Any):
         return None
+    if optional and isinstance(value, bool) and (section := section_type(annotation)):
+        raise ConfigError(
+            f"{key} must be a {section.__name__}, not {value}",
+            advice=f"use {section.__name__}() to turn it on, or None to turn it off (in YAML, {{}} or null)",
+        )
     if section := _dataclass_type(annotation):
         return checked(section, value, key)
     origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
@@ -282,7 +286,8 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
             for choice in args:
                 if spell(str(choice)) == spell(spelled):
                     return choice
-        raise ConfigError(f"{key}={refused_value(value)} is not supported", advice=f"use {one_of(args)}")
+        advice = ". ".join(filter(None, [f"use {one_of(args)}", ADVICE_FOR_OTHER_CHOICES.get(key)]))
+        raise ConfigError(f"{key}={refused_value(value)} is not supported", advice=advice)
     if origin in (list, tuple):
         return _convert_sequence(value, annotation, key)
     if origin is dict and (not args or args[0] is str):

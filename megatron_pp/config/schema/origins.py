@@ -11,9 +11,11 @@ Code of ours that works out a value for an unset key must use `fill`, because an
 import dataclasses
 import inspect
 import time
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+from megatron_pp.config.schema.fields import field_types
 from megatron_pp.config.schema.other_tools import find_foreign_key
+from megatron_pp.config.schema.suggestions import did_you_mean
 from megatron_pp.errors import ConfigError
 
 Origin = Literal["override", "user", "checkpoint", "weights", "default"]
@@ -65,18 +67,31 @@ class _NotesItsArguments(type):
 
 
 def _explain_arguments(cls: type, positional: int, keywords: list[str]) -> None:
-    """Raises ConfigError if a constructor was given another tool's key, or a value without its key."""
+    """Raises ConfigError if a constructor was given an unknown key, or a value without its key."""
     parameters = inspect.signature(cls).parameters
     if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters.values()):
         return  # a subclass of the user's has a constructor of its own
     for name in keywords:
         if name not in parameters:
             _refuse_foreign_key(cls, name)
+            advice = did_you_mean(name, _keys_under(cls)) or f"help({cls.__name__}) lists its keys"
+            raise ConfigError(f"unknown key {cls.__name__}.{name}", advice=advice) from None
     by_keyword = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     if by_keyword and positional > len(parameters) - len(by_keyword):
         raise ConfigError(
             f"{cls.__name__} takes its settings by keyword", advice=f"name each one, as in {by_keyword[0]}=..."
         ) from None
+
+
+def _keys_under(cls: type, above: tuple[type, ...] = ()) -> list[str]:
+    """Returns the dotted keys of a section and of the sections in it. `above` holds the classes that enclose it."""
+    keys = []
+    for name, annotation in field_types(cls).items():
+        keys.append(name)
+        for inner in (annotation, *get_args(annotation)):
+            if isinstance(inner, _NotesItsArguments) and inner not in above:
+                keys += [f"{name}.{key}" for key in _keys_under(inner, (*above, cls))]
+    return keys
 
 
 def _refuse_foreign_key(cls: type, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Maps the settings of Megatron-LM, transformers, peft, torchtitan and DeepSpeed to ours, for error messages.
+"""Maps the settings of Megatron-LM, transformers, torchtitan and other tools to ours, for error messages.
 
 None of these names is accepted. Each table maps a name, in lower case and with underscores, to the advice for it, which
 spells our keys in full and says how the value converts unless it carries over as it is. A name that two tools share
@@ -28,6 +28,21 @@ _RESUME = "use trainer_cfg.output_dir, where a run resumes by itself, or checkpo
 _SEQ_LEN = "use data_cfg.seq_len"
 _SCHEDULE = "use optim_cfg.decay_style, with optim_cfg.warmup_iters and optim_cfg.min_lr"
 _PROFILE = "use trainer_cfg.profile_steps, which lists the steps, as in [10,11]"
+_DATA_PARALLELISM = (
+    "drop it, since data parallelism takes the ranks that pp, tp and cp leave. To raise it, start more processes"
+)
+_EVERY_LAYER = "drop it, since model_cfg.recompute applies to every layer"
+_NO_WORKERS = "drop it, since the data loader has no worker processes"
+_DROPLESS = "drop it, since routing is dropless and experts have no capacity"
+_WEIGHTS_ONLY = "use checkpoint_cfg.init_from, which takes only the weights of the run that it names"
+
+ADVICE_FOR_OTHER_CHOICES = {
+    "optim_cfg.decay_style": (
+        "For a linear decay, use wsd and set optim_cfg.wsd_decay_iters to the steps of the whole run. "
+        "Any other schedule is a plug-in: see docs/how-to/lr_schedule.md"
+    ),
+}
+"""This says, for a key of ours, how to get the values that other tools offer and that the key does not take."""
 
 
 def _in_tokens(key: str) -> str:
@@ -55,6 +70,7 @@ _MEGATRON_LM = {
     "rope_type": "use model_cfg.rope_scaling.kind, which is llama3, linear or yarn, or drop it for no scaling",
     "rotary_percent": "use model_cfg.rotary_fraction",
     "hidden_dropout": "use model_cfg.hidden_dropout",
+    "attention_dropout": "drop it, since dropout on attention weights is not supported",
     "init_method_std": "use model_cfg.init_std",
     "window_size": "use model_cfg.sliding_window, which is the left size plus 1, since it counts the query itself",
     "multi_latent_attention": "use model_cfg.latent_attention=on",
@@ -77,11 +93,14 @@ _MEGATRON_LM = {
     "cross_entropy_loss_fusion": "use model_cfg.fused_loss=true, which is the default and takes in the output head too",
     "recompute_granularity": "use model_cfg.recompute, whose selective recomputes MLP activations, not attention",
     "recompute_activations": _ACTIVATION_CHECKPOINTING,
+    "recompute_method": _EVERY_LAYER,
+    "recompute_num_layers": _EVERY_LAYER,
     "optimizer_cpu_offload": "use model_cfg.offload=[optimizer]",
     "cpu_offloading_num_layers": "use model_cfg.offload=[activations], which takes no count of layers",
     "use_flash_attn": "drop it, since the fastest kernel is chosen, or pin one in model_cfg.kernels.attention",
     "accumulate_allreduce_grads_in_fp32": _ALWAYS_ON,
     # Parallelism
+    "data_parallel_size": _DATA_PARALLELISM,
     "tensor_model_parallel_size": "use model_cfg.parallel.tp",
     "sequence_parallel": "drop it, since model_cfg.parallel.tp always shards the sequence too",
     "pipeline_model_parallel_size": "use model_cfg.parallel.pp",
@@ -106,6 +125,7 @@ _MEGATRON_LM = {
     "ddp_bucket_size": "use model_cfg.parallel.grad_bucket_size",
     "use_distributed_optimizer": _ALWAYS_ON,
     "overlap_grad_reduce": _ALWAYS_ON,
+    "distributed_timeout_minutes": "use trainer_cfg.step_timeout, which is the seconds that a job may make no progress",
     # Mixture of experts
     "num_experts": "use model_cfg.moe.num_experts",
     "moe_router_topk": "use model_cfg.moe.top_k",
@@ -122,8 +142,14 @@ _MEGATRON_LM = {
     "moe_z_loss_coeff": "use model_cfg.moe.z_loss_coeff",
     "moe_router_bias_update_rate": "use model_cfg.moe.bias_update_rate",
     "moe_grouped_gemm": _ALWAYS_ON,
+    "moe_token_dispatcher_type": "drop it, since tokens always reach their experts by all-to-all",
+    "moe_expert_capacity_factor": _DROPLESS,
+    "moe_pad_expert_input_to_capacity": _DROPLESS,
+    "moe_token_drop_policy": _DROPLESS,
     # Data
     "data_path": "use data_cfg.paths, with any weights in data_cfg.weights",
+    "mock_data": "use data_cfg.paths=[builtin:python], which needs no files",
+    "num_workers": _NO_WORKERS,
     "split": "use data_cfg.val_fraction, which is 0.01 for a split of 99,1,0",
     "phase_transition_iterations": "use data_cfg.phases, as in '[{start_step: 1001, paths: [b]}]'",
     "valid_data_path": "use data_cfg.validation, as in validation.web=PATH",
@@ -166,6 +192,7 @@ _MEGATRON_LM = {
     "exit_interval": "use trainer_cfg.exit_at_iter, which is the one step to stop after",
     "exit_duration_in_mins": "use trainer_cfg.exit_after_minutes",
     "exit_signal_handler": _ALWAYS_ON,
+    "rerun_mode": "use trainer_cfg.replay_interval, which is the steps between checks for silent data corruption",
     # Logging
     "log_interval": "use trainer_cfg.log_interval",
     "eval_interval": "use trainer_cfg.eval_interval",
@@ -183,7 +210,9 @@ _MEGATRON_LM = {
     "async_save": "use checkpoint_cfg.background=true, which is the default",
     "save_retain_interval": "use checkpoint_cfg.keep_every",
     "pretrained_checkpoint": "use checkpoint_cfg.init_from, after `megatron-pp import` has converted it",
-    "finetune": "use checkpoint_cfg.init_from, which takes only the weights of the run that it names",
+    "finetune": _WEIGHTS_ONLY,
+    "no_load_optim": _WEIGHTS_ONLY,
+    "no_save_optim": "drop it, since a checkpoint always holds the optimizer state",
 }
 
 _TRANSFORMERS = {
@@ -217,6 +246,7 @@ _TRANSFORMERS = {
     "save_strategy": "use checkpoint_cfg.interval for steps, or checkpoint_cfg.interval_minutes",
     "save_total_limit": "use checkpoint_cfg.keep",
     "resume_from_checkpoint": _RESUME,
+    "dataloader_num_workers": _NO_WORKERS,
     "data_seed": "use trainer_cfg.seed, which also decides the order of the data",
     # from_pretrained, and the example scripts
     "model_name_or_path": "use model_cfg.pretrained",
@@ -277,6 +307,22 @@ _PEFT = {
     "peft_config": "use model_cfg.lora",
     "base_model_name_or_path": "use model_cfg.pretrained",
     "task_type": "drop it for a causal language model, or use model_cfg.value_head=true for a reward model",
+}
+
+_TRL = {
+    "packing": _ALWAYS_ON,
+    "assistant_only_loss": _ALWAYS_ON,
+    "completion_only_loss": _ALWAYS_ON,
+}
+
+_OTHER_FRAMEWORKS = {
+    "dp": _DATA_PARALLELISM,
+    "dp_size": _DATA_PARALLELISM,
+    "tp_size": "use model_cfg.parallel.tp",
+    "pp_size": "use model_cfg.parallel.pp",
+    "cp_size": "use model_cfg.parallel.cp",
+    "ep_size": "use model_cfg.parallel.ep",
+    "betas": "use optim_cfg.adam_beta1 and optim_cfg.adam_beta2",
 }
 
 _TORCHTITAN = {
@@ -378,8 +424,10 @@ ADVICE_BY_TOOL = {
     "Megatron-LM": _MEGATRON_LM,
     "transformers": _TRANSFORMERS,
     "peft": _PEFT,
+    "TRL": _TRL,
     "torchtitan": _TORCHTITAN,
     "DeepSpeed": _DEEPSPEED,
+    "other frameworks": _OTHER_FRAMEWORKS,
     "earlier releases of megatron_pp": _EARLIER_RELEASES,
 }
 

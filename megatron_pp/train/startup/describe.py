@@ -12,6 +12,7 @@ from megatron_pp.checkpoint.huggingface.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
+from megatron_pp.config.schema.keys import counted
 from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.device.accelerator import backend_for, device_name
@@ -63,7 +64,7 @@ def warnings_of_export(cfg: MegatronPPModelConfig, start: Start, outline: Outlin
 
 def describe_batch_schedule(exp: Experiment, schedule: BatchSchedule) -> list[str]:
     """Returns a line with the run's length, and a line for each span of steps that have one phase and batch shape."""
-    lines = [f"plan: {schedule.end:,} steps, {schedule.tokens_after(schedule.end):,} tokens"]
+    lines = [f"plan: {counted(schedule.end, 'step')}, {schedule.tokens_after(schedule.end):,} tokens"]
     if exp.trainer_cfg.batch_ramp or exp.data_cfg.phases:
         shape_starts = [batching.first_step for batching, _ in schedule.stretches()]
         phase_starts = [step for step in schedule.first_steps_of_phases if shape_starts and step > shape_starts[0]]
@@ -72,7 +73,7 @@ def describe_batch_schedule(exp: Experiment, schedule: BatchSchedule) -> list[st
             last = following - 1
             phase = f", phase {schedule.phase_of(first) + 1}" if exp.data_cfg.phases else ""
             lines.append(
-                f"  steps {first:,} to {last:,}{phase}: {len(schedule.samples_of(first)):,} sequences of "
+                f"  steps {first:,} to {last:,}{phase}: {counted(len(schedule.samples_of(first)), 'sequence')} of "
                 f"{schedule.seq_len_of(first):,}, up to {schedule.tokens_after(last):,} tokens"
             )
     if schedule.skipped:
@@ -91,8 +92,8 @@ def describe_data(exp: Experiment, data: RunData, named_sets: NamedSets, schedul
     most = exp.trainer_cfg.eval_iters * exp.trainer_cfg.global_batch_size
     caveat = ", without bits per byte" if named_sets.token_bytes is None else ""
     for name, named_set in named_sets.sets.items():
-        scored = f"{min(most, named_set.sequences):,} of its {named_set.sequences:,} sequences of {named_set.seq_len:,}"
-        lines.append(f"validation {name}: {scored}{caveat}")
+        scored = f"{min(most, named_set.sequences):,} of its {counted(named_set.sequences, 'sequence')}"
+        lines.append(f"validation {name}: {scored} of {named_set.seq_len:,}{caveat}")
     return lines
 
 
@@ -140,7 +141,7 @@ def describe_model(
     workload: Workload | None = None,
     outline: Outline | None = None,
 ) -> list[str]:
-    """Returns lines on the model's size, parallel layout, precision, memory savings and compilation.
+    """Returns lines on the model's size, parallel layout, precision, memory savings, compilation and SDC checks.
 
     A dry run passes no `device`. The `workload` and the model's `outline` are worked out here if they are not given.
     """
@@ -152,7 +153,7 @@ def describe_model(
     else:
         size = "vocabulary from the data"
     experts = f"{cfg.moe.top_k} of {cfg.moe.num_experts} experts, " if cfg.moe else ""
-    lines = [f"model: {cfg.num_layers} layers of width {cfg.hidden_size}, {experts}{size}"]
+    lines = [f"model: {counted(cfg.num_layers, 'layer')} of width {cfg.hidden_size}, {experts}{size}"]
     lines += [f"{key}: {getattr(cfg, key)}" for key in ("family", *LAYER_PLUG_INS) if getattr(cfg, key)]
     if cfg.mtp:
         lines.append(f"multi-token prediction: {len(cfg.mtp_layers)} ahead, weighted {cfg.mtp.loss_coeff:g}")
@@ -170,6 +171,9 @@ def describe_model(
     if memory_savings := cfg.sharding_and_offloading():
         lines.append(f"memory: {', '.join(memory_savings)}")
     lines.append(f"compile: {_describe_compilation(cfg)}")
+    if interval := exp.trainer_cfg.replay_interval:
+        how_often = "every step" if interval == 1 else f"every {interval:,} steps, and after the job's last"
+        lines.append(f"silent data corruption (SDC) checks: {how_often}")
     return lines
 
 

@@ -4,11 +4,13 @@ starting_points.py finds the checkpoint. This module reads the training state fr
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_pp.checkpoint.step_folders import Checkpoint
+from megatron_pp.config.schema.keys import is_section, section_type, walk
 from megatron_pp.config.schema.origins import fill
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
@@ -76,11 +78,30 @@ def find_start(exp: Experiment, points: StartingPoints, mesh: Mesh) -> Start:
             action = "resuming" if kind == "resume" else "branching"
             logger.info("%s from %s, after step %d", action, start.continued.folder, start.step)
             changes = list(changed_settings(start.continued, exp))
-            for change in changes:
+            for change in _with_sections_as_switches(changes, saved_experiment(start.continued), exp):
                 logger.info("changed: %s %s -> %s", *change)
             if kind == "resume" and mesh.rank == 0:  # only rank 0 prunes, and writes the training state
                 protect_what_was_kept(start.training_state, changes, points.own_steps)
     return start
+
+
+def _with_sections_as_switches(
+    changes: list[tuple[str, Any, Any]], saved: Experiment | None, exp: Experiment
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the changes for the log. A section that was turned on or off is one change, in place of all its keys."""
+    before = _section_states(saved or exp)
+    now = _section_states(exp)
+    switched = [name for name, state in now.items() if before.get(name, state) != state]
+    for name in switched:
+        yield name, before[name], now[name]
+    for key, old, new in changes:
+        if not any(f"{key}.".startswith(f"{name}.") for name in switched):
+            yield key, old, new
+
+
+def _section_states(exp: Experiment) -> dict[str, str]:
+    """Returns "on" or "off" for each section of the config, by its key."""
+    return {key.name: "on" if is_section(key.value) else "off" for key in walk(exp) if section_type(key.annotation)}
 
 
 def mark_start_as_sdc_checked(start: Start) -> None:

@@ -1,0 +1,27 @@
+"""The start-up log says what is turned on, and what a resume changes."""
+
+import logging
+
+import pytest
+
+from megatron_pp import lm_trainer
+from tests.helpers import run, tiny_experiment
+
+
+@pytest.mark.parametrize(
+    ("interval", "expected"), [(None, []), (1, ["every step"]), (200, ["every 200 steps, and after the job's last"])]
+)
+def test_one_line_says_how_often_sdc_checks_run(tmp_path, dataset, capsys, interval, expected):
+    lm_trainer.main(tiny_experiment(dataset, tmp_path / "run"), [f"replay_interval={interval}", "--dry-run"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(": ")[2] for line in lines if "(SDC) checks" in line] == expected
+
+
+def test_a_section_that_a_resume_turns_on_or_off_is_one_change(tmp_path, dataset, caplog):
+    caplog.set_level(logging.INFO, "megatron_pp")
+    for steps, setting in enumerate(["compile=None", "compile.backend=eager", "compile=None"], start=1):
+        run(tiny_experiment(dataset, tmp_path / "run", "num_layers=1", f"train_iters={steps}", setting))
+    changes = [line for line in caplog.messages if line.startswith("changed: model_cfg")]
+    assert changes == ["changed: model_cfg.compile off -> on", "changed: model_cfg.compile on -> off"]
+    assert "changed: trainer_cfg.train_iters 1 -> 2" in caplog.messages
+    assert "plan: 1 step, " in caplog.text and "plan: 2 steps, " in caplog.text and "model: 1 layer of" in caplog.text
