@@ -14,7 +14,8 @@ def did_you_mean(typed: str, known: Collection[str]) -> str | None:
     Dotted names are compared by their last parts, so that a right name in the wrong section finds its home.
     """
     leaf = _leaf(typed)
-    if misspelt := [name for name in known if _likeness(leaf, _leaf(name)) >= _LEAST_LIKENESS]:
+    least = _LEAST_LIKENESS if len(leaf) > 2 else 1  # `mp` is no slip for `mtp`
+    if misspelt := [name for name in known if _likeness(leaf, _leaf(name)) >= least]:
         closest = max(misspelt, key=lambda name: 3 * _likeness(leaf, _leaf(name)) + _likeness(typed.lower(), name))
         return f"did you mean {closest}?"
     longer = [name for name in known if f"_{leaf}_" in f"_{_leaf(name)}_"]  # as micro_batch_size is for batch_size
