@@ -8,13 +8,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from megatron_pp.config.schema.keys import Count, convert, counted
+from megatron_pp.config.schema.keys import Count, convert
 from megatron_pp.data.loader.datasets import find_path
 from megatron_pp.data.tokenize.tokenizer import Tokenizer
 from megatron_pp.kernels.loss.cross_entropy import NO_TARGET
 from megatron_pp.launch.recipes import load_plug_ins
 from megatron_pp.train.startup.step_data import Piece, Row, StepData, data_of_step
 from megatron_pp.utils.terminal import print_verbatim
+from megatron_pp.utils.text import counted
 from megatron_pp.utils.urls import checked_url
 
 _JSON_FORMAT_VERSION = 1

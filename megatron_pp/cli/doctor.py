@@ -17,6 +17,7 @@ from megatron_pp.doctor import cluster, machine, training
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
+from megatron_pp.utils.text import counted
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 _RANK_CHECKS = {
@@ -42,8 +43,7 @@ def run(args: argparse.Namespace) -> None:
         if mesh.rank == 0:
             print(f"{finding.status:8}{name:10}{finding.text}", flush=True)
     warnings, failures = counts["warning"], counts["FAILED"]
-    noun = "warning" if warnings == 1 else "warnings"
-    summary = f"{failures} failed, {warnings} {noun}, in {time.monotonic() - started:.0f} s"
+    summary = f"{failures} failed, {counted(warnings, 'warning')}, in {time.monotonic() - started:.0f} s"
     if owns_process_group and dist.is_initialized():
         mesh.all_reduce_max(0)  # a barrier
         dist.destroy_process_group()

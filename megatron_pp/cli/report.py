@@ -7,6 +7,7 @@ from megatron_pp.errors import ConfigError
 from megatron_pp.storage.versioned_json import read_record
 from megatron_pp.train.state.goodput import STARTS_FILE, goodput_of, read_starts
 from megatron_pp.train.state.rollback_record import ROLLBACKS_FILE, Rollbacks
+from megatron_pp.utils.text import counted
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,8 +21,7 @@ def run(args: argparse.Namespace) -> None:
         steps = f"from step {start.stretches[0].after_step} to {start.stretches[-1].last_step}"
         unknown_ending = "still running, or killed" if start is starts[-1] else "killed"
         print(f"start {number}: {began}, for {_duration(start.last_seen - start.began)}, {steps}")
-        noun = "nodes" if len(start.nodes) > 1 else "node"
-        print(f"  {len(start.nodes)} {noun}, {start.layout}")
+        print(f"  {counted(len(start.nodes), 'node')}, {start.layout}")
         print(f"  {start.ending or unknown_ending}")
     for rollback in read_record(folder / ROLLBACKS_FILE, Rollbacks).rollbacks:
         print(f"rollback: {rollback}")

@@ -10,6 +10,7 @@ from megatron_pp.config.schema.keys import Count, NonNegative, Positive, divisor
 from megatron_pp.config.schema.limits import Ranks, Stages
 from megatron_pp.config.schema.origins import Section
 from megatron_pp.errors import ConfigError
+from megatron_pp.utils.text import counted
 
 ScheduleName = Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipe_v", "searched"]
 Setting = Literal[
@@ -153,7 +154,7 @@ class ParallelConfig(Section):
         for key in ("pp", "tp", "cp"):
             size = getattr(self, key)
             if left % size:
-                processes = f"{left} processes" if left > 1 else f"{left} process"
+                processes = counted(left, "process", "processes")
                 among = f"the {processes} left by {' and '.join(used)}" if used else processes
                 fitting = self.smallest_world_size
                 raise ConfigError(
@@ -165,16 +166,16 @@ class ParallelConfig(Section):
             if size > 1:
                 used.append(f"{key}={size}")
         stage = world_size // self.pp
-        noun = "ranks" if stage > 1 else "rank"
         if stage % self.ep:
-            ranks = f"{stage} data-parallel {noun}" if stage == left else f"{stage} {noun}"
+            ranks = counted(stage, "data-parallel rank" if stage == left else "rank")
             raise ConfigError(
                 f"model_cfg.parallel.ep={self.ep} does not divide the {ranks} that pp={self.pp} leaves",
                 advice=f"use ep={one_of(divisors(stage))}, or start a multiple of {self.smallest_world_size} processes",
             )
         if stage % (self.zero_ranks or 1):
+            ranks = counted(stage, "rank")
             raise ConfigError(
-                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {stage} {noun} of a stage",
+                f"model_cfg.parallel.zero_ranks={self.zero_ranks} does not divide the {ranks} of a stage",
                 advice=f"use zero_ranks={one_of(divisors(stage))}, or unset it",
             )
         return left

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from megatron_pp.distributed.job_folder import tell_script_of_nodes
 from megatron_pp.errors import ConfigError, FaultyRankError
+from megatron_pp.utils.text import counted
 
 _SECONDS_TO_READ_FAULT = 10
 _MAX_NODES_NAMED = 8
@@ -80,7 +81,7 @@ def _find_fault(reports: Sequence[GpuReport]) -> _Fault | None:
     if short_nodes := {report.node: report for report in reports if report.identity is None}:
         tell_script_of_nodes("faulty", short_nodes, "has too few GPUs")
         named = [
-            f"{node} shows {_counted(report.visible, 'GPU')} for {_counted(report.ranks_on_node, 'rank')}"
+            f"{node} shows {counted(report.visible, 'GPU')} for {counted(report.ranks_on_node, 'rank')}"
             for node, report in short_nodes.items()
         ]
         if len(named) > _MAX_NODES_NAMED:
@@ -99,7 +100,3 @@ def _find_fault(reports: Sequence[GpuReport]) -> _Fault | None:
             )
             return _Fault(f"ranks {owner} and {rank} have the same GPU, on {report.node}", advice, [])
     return None
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

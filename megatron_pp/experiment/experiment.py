@@ -23,6 +23,7 @@ from megatron_pp.experiment.batch_schedule import Batching, BatchSchedule, Past,
 from megatron_pp.experiment.model import resolve_model
 from megatron_pp.experiment.moved_run import current_output_dir
 from megatron_pp.experiment.yaml_file import read_yaml, yaml_of
+from megatron_pp.utils.text import counted
 from megatron_pp.utils.urls import path_on_disk, require_no_url, without_credentials
 
 
@@ -180,9 +181,9 @@ class Experiment(Section):
             fix = f"use a multiple of {dp * micro}"
             if batch % dp == 0:
                 fix += f", or micro_batch_size={one_of(divisors(batch // dp))}"
-            ranks = "ranks" if dp > 1 else "rank"
+            ranks = counted(dp, "data-parallel rank")
             raise ConfigError(
-                f"{section}.{key}={batch} does not split into micro_batch_size={micro} on {dp} data-parallel {ranks}",
+                f"{section}.{key}={batch} does not split into micro_batch_size={micro} on {ranks}",
                 advice=fix,
             )
         count = batch // (dp * micro)

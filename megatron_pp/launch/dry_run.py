@@ -25,6 +25,7 @@ from megatron_pp.train.state.branching import require_apart_from_parent
 from megatron_pp.train.state.identity import RequestedExperiment
 from megatron_pp.train.state.resume import require_continues
 from megatron_pp.train.state.run_folder import require_outside_other_runs
+from megatron_pp.utils.text import counted
 
 
 class Preflight(NamedTuple):
@@ -48,7 +49,7 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
     if world_size == 1:
         world_size = fewest_ranks(asked.exp)
     exp, warnings, folder, start = check_without_data(asked, world_size)
-    notes = ["checked for 1 process" if world_size == 1 else f"checked for {world_size} processes"]
+    notes = [f"checked for {counted(world_size, 'process', 'processes')}"]
     if start.kind == "resume":
         notes.append(f"resumes {folder or exp.checkpoint_cfg.mirror} after step {start.training_state.step}")
     warnings += warnings_of_export(exp.model_cfg, start)

@@ -19,6 +19,7 @@ from megatron_pp.kernels.optimizer.update import Span
 from megatron_pp.optim.weight_decay import weight_decay_of
 from megatron_pp.parallel.cost_model.state_memory import WINDOW_ELEMENTS
 from megatron_pp.parallel.zero.buckets import Bucket, Slot
+from megatron_pp.utils.text import counted
 
 Work = Callable[[int, slice, Tensor], Tensor | None]
 """An update. It takes a bucket's number, a window of its shard and the gradients there, and returns the values to write
@@ -98,8 +99,8 @@ def require_host_room(state_bytes: int) -> None:
     ranks = current_place().local_size
     if ranks * state_bytes > host_bytes():
         raise ConfigError(
-            f"model_cfg.offload=optimizer needs {ranks * state_bytes / 1e9:.3g} GB of host memory for the {ranks} "
-            f"{'ranks' if ranks > 1 else 'rank'} of this node, which has {host_bytes() / 1e9:.3g}",
+            f"model_cfg.offload=optimizer needs {ranks * state_bytes / 1e9:.3g} GB of host memory for the "
+            f"{counted(ranks, 'rank')} of this node, which has {host_bytes() / 1e9:.3g}",
             advice="use more nodes, or unset any model_cfg.parallel.zero_ranks",
         )
 

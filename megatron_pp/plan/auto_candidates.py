@@ -22,6 +22,7 @@ from megatron_pp.plan.search import (
     recompute_levels,
     schedules_to_try,
 )
+from megatron_pp.utils.text import counted
 
 _CHOSEN_LAST: Settings = {name: DEFAULTS[name] for name in DEFAULTS if name in ("zero", "zero_ranks", "offload")}
 """A candidate has the defaults of these settings, since `search` chooses them only once it needs the memory."""
@@ -75,7 +76,7 @@ class Candidates:
     def error(self, cause: str) -> ConfigError:
         """Returns the error that says that no layout was found, because of `cause`."""
         kept = f" that keeps {as_words(self.pins)} (model_cfg.parallel.pinned lists what is kept)" if self.pins else ""
-        processes = f"{self._ranks} processes" if self._ranks > 1 else f"{self._ranks} process"
+        processes = counted(self._ranks, "process", "processes")
         return ConfigError(f"model_cfg.parallel.auto finds no layout for {processes}{kept}: {cause}")
 
     def _require_possible_pins(self) -> None:

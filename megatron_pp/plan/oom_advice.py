@@ -13,6 +13,7 @@ from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.hardware_lookup import hardware_like
 from megatron_pp.plan.search import overrides_for, search
+from megatron_pp.utils.text import counted
 
 _AFTER_A_WRONG_PLAN = 0.8
 """If the failed layout should have fitted, the advice aims for this share of its estimated memory."""
@@ -48,5 +49,4 @@ def what_fits(exp: Experiment, ranks: int, hardware: Hardware) -> str:
         for found in search(leaner, ranks, hardware, count=1, keeps_degrees=keeps_degrees):
             overrides = " ".join(overrides_for(found, exp))
             return f"{needed}. These overrides need {found.peak_memory / GB:.3g} GB: {overrides}"
-    noun = "ranks" if ranks > 1 else "rank"
-    return f"{needed}. No layout on {ranks} {noun} needs little enough, so add some"
+    return f"{needed}. No layout on {counted(ranks, 'rank')} needs little enough, so add some"

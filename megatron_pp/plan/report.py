@@ -4,7 +4,6 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 
-from megatron_pp.config.schema.keys import counted
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.outline import layers_in
 from megatron_pp.parallel.cost_model.flops import FlopCount
@@ -12,6 +11,7 @@ from megatron_pp.parallel.cost_model.headroom import GB
 from megatron_pp.parallel.cost_model.memory import RankMemory
 from megatron_pp.plan.estimate import USABLE_HOST_SHARE, Estimate
 from megatron_pp.plan.search import overrides_for
+from megatron_pp.utils.text import counted
 
 _ACTIONS_SHOWN = 64
 _SPEED_IS_AN_ESTIMATE = "speed is an estimate from the assumptions below, and has not been checked on a GPU"
@@ -53,9 +53,8 @@ def describe_layout(estimate: Estimate) -> list[str]:
 
 
 def _micro_batches_in_words(estimate: Estimate) -> str:
-    count = estimate.micro_batches
-    noun = "micro-batch" if count == 1 else "micro-batches"
-    return f"{count:,} {noun} of {counted(estimate.exp.trainer_cfg.micro_batch_size, 'sequence')}"
+    micro_batches = counted(estimate.micro_batches, "micro-batch", "micro-batches")
+    return f"{micro_batches} of {counted(estimate.exp.trainer_cfg.micro_batch_size, 'sequence')}"
 
 
 def _device_memory(estimate: Estimate, unit: str, scale: float) -> list[str]:

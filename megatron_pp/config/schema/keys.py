@@ -69,17 +69,6 @@ def one_of(values: Iterable[object], last_word: str = "or") -> str:
     return f"{', '.join(most)} {last_word} {last}" if most else last
 
 
-def first_few(names: list[str], shown: int = 3) -> str:
-    """Returns the start of a list for a message, as in `a, b, c and 2 more`."""
-    text = ", ".join(names[:shown])
-    return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
-
-
-def counted(number: int, noun: str) -> str:
-    """Returns a count for a message, as in `1 step` or `1,000 steps`."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})

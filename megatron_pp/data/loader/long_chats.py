@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from megatron_pp.data.formats.token_stream import TokenStream
 from megatron_pp.data.loader.windows import CUT_CHATS, AnyWindows, WholeDocumentWindows
 from megatron_pp.errors import DataError
+from megatron_pp.utils.text import counted
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def check_long_chats(
     stream, longest = max(too_long, key=lambda pair: pair[1].max())
     count = sum(len(lengths) for _, lengths in too_long)
     fitting = longest.max() - 1
-    found = f"{count:,} {'chat does' if count == 1 else 'chats do'} not fit {key}={seq_len}"
+    found = f"{counted(count, 'chat does', 'chats do')} not fit {key}={seq_len}"
     if handling == "refuse":
         raise DataError(
             f"{found} (the longest is in {stream.name}), and a cut would part responses from their prompts",

@@ -26,6 +26,7 @@ from megatron_pp.train.state.goodput import (
     read_starts,
 )
 from megatron_pp.train.state.job import Job
+from megatron_pp.utils.text import counted
 from megatron_pp.utils.urls import without_credentials
 
 logger = logging.getLogger(__name__)
@@ -93,8 +94,7 @@ class GoodputRecorder:
 
     def summary(self) -> str:
         """Returns the line of the log that says how the run's time was divided."""
-        count = len(self._record.starts)
-        starts = "1 start" if count == 1 else f"{count} starts"
+        starts = counted(len(self._record.starts), "start")
         return f"time over {starts}: {goodput_of(self._record.starts).shares()}"
 
     def begin_stretch(self) -> None:
@@ -154,5 +154,5 @@ def _layout_of(run: Run) -> str:
     settings |= {"micro_batch_size": run.experiment.trainer_cfg.micro_batch_size, "recompute": cfg.recompute}
     if cfg.offload:
         settings["offload"] = ",".join(cfg.offload)
-    ranks = "1 rank" if mesh.world_size == 1 else f"{mesh.world_size} ranks"
+    ranks = counted(mesh.world_size, "rank")
     return f"{ranks}: " + " ".join(f"{key}={value}" for key, value in settings.items())

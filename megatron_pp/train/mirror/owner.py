@@ -20,7 +20,6 @@ from megatron_pp.checkpoint.step_folders import (
     step_folder,
     step_name,
 )
-from megatron_pp.config.schema.keys import first_few
 from megatron_pp.errors import ConfigError, StoreRefusedError
 from megatron_pp.storage.store import Store
 from megatron_pp.train.mirror.record import MIRROR_FILE, Claim, LocalRecord
@@ -37,6 +36,7 @@ from megatron_pp.train.state.identity import (
 from megatron_pp.train.state.recorded_settings import changes_at_a_resume
 from megatron_pp.train.state.resume import is_finished, saved_loader_state
 from megatron_pp.train.state.run_folder import require_outside_other_runs
+from megatron_pp.utils.text import first_few
 from megatron_pp.utils.urls import path_on_disk, without_credentials
 
 

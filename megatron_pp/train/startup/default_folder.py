@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 from megatron_pp.checkpoint.search import peek_checkpoint
 from megatron_pp.checkpoint.step_folders import CHECKPOINTS_FOLDER, Checkpoint
 from megatron_pp.config.data import BUILTIN_CORPUS
-from megatron_pp.config.schema.keys import first_few
 from megatron_pp.config.schema.origins import Section
 from megatron_pp.distributed import slurm
 from megatron_pp.distributed.elastic import is_restart
@@ -45,6 +44,7 @@ from megatron_pp.train.state.identity import (
 from megatron_pp.train.state.recorded_settings import changes_at_a_resume, has_stored_value
 from megatron_pp.train.state.resume import is_finished
 from megatron_pp.utils.seeds import derive_seed
+from megatron_pp.utils.text import first_few
 from megatron_pp.utils.urls import without_credentials
 
 logger = logging.getLogger(__name__)

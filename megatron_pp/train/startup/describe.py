@@ -12,7 +12,6 @@ from megatron_pp.checkpoint.huggingface.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
 from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
-from megatron_pp.config.schema.keys import counted
 from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.plug_in_data import PlugInData
 from megatron_pp.device.accelerator import backend_for, device_name
@@ -27,6 +26,7 @@ from megatron_pp.parallel.partition.pipeline_stages import choose_layout
 from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.job import Job
+from megatron_pp.utils.text import counted
 
 logger = logging.getLogger(__name__)
 
@@ -204,8 +204,8 @@ def _describe_layout(exp: Experiment, world_size: int, outline: Outline | None, 
             schedule += " (auto)"
         layers = f", layers {layers_as_text(layout.layer_counts)}"
     other_degrees = "".join(f" {key}={size}" for key in ("tp", "cp", "ep") if (size := getattr(parallel, key)) > 1)
-    noun = "micro-batches" if count > 1 else "micro-batch"
-    return f"pp={parallel.pp} dp={dp}{other_degrees}, {schedule}, {count} {noun} a step{layers}"
+    micro_batches = counted(count, "micro-batch", "micro-batches")
+    return f"pp={parallel.pp} dp={dp}{other_degrees}, {schedule}, {micro_batches} a step{layers}"
 
 
 def _describe_hardware(device: torch.device | None, world_size: int) -> str:
@@ -213,8 +213,7 @@ def _describe_hardware(device: torch.device | None, world_size: int) -> str:
         return ""
     threads = torch.get_num_threads()
     backend = f" over {backend_for(device)}" if world_size > 1 else ""
-    noun = "threads" if threads > 1 else "thread"
-    return f"; {device_name(device)}{backend}, {threads} {noun} a rank"
+    return f"; {device_name(device)}{backend}, {counted(threads, 'thread')} a rank"
 
 
 def _describe_logits(cfg: MegatronPPModelConfig) -> str:

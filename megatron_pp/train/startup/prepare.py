@@ -11,7 +11,7 @@ from megatron_pp.autotune.pins import pins_of
 from megatron_pp.checkpoint.inheritance import router_balancing, trained_length
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.model import PRETRAINED_KEY, MegatronPPModelConfig
-from megatron_pp.config.schema.keys import checked, first_few
+from megatron_pp.config.schema.keys import checked
 from megatron_pp.distributed.long_work import run_long_on_rank_0
 from megatron_pp.distributed.mesh import FlatMesh, Mesh
 from megatron_pp.distributed.process import current_place
@@ -34,6 +34,7 @@ from megatron_pp.train.state.recorded_settings import (
     user_keys,
 )
 from megatron_pp.train.state.resume import saved_loader_state
+from megatron_pp.utils.text import first_few
 from megatron_pp.utils.urls import is_url
 
 logger = logging.getLogger(__name__)

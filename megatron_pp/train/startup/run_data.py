@@ -16,7 +16,6 @@ from torch import Tensor
 from megatron_pp.checkpoint.averaging import as_its_latest_input
 from megatron_pp.checkpoint.step_folders import Checkpoint
 from megatron_pp.config.data import ALLOW_CHANGES, DataConfig, phase_key, validation_key
-from megatron_pp.config.schema.keys import first_few
 from megatron_pp.data.loader.blended_dataset import Corpus, PlannedPhase
 from megatron_pp.data.loader.loader_state import LoaderState, Source
 from megatron_pp.data.loader.plug_in_data import PlugInData
@@ -30,6 +29,7 @@ from megatron_pp.train.startup.run_tokenizer import check_fallback_to_bytes, tok
 from megatron_pp.train.startup.start import Start
 from megatron_pp.train.state.resume import TrainingState, saved_experiment, saved_loader_state, saved_training_state
 from megatron_pp.utils.seeds import derive_seed
+from megatron_pp.utils.text import first_few
 from megatron_pp.utils.urls import without_credentials
 
 logger = logging.getLogger(__name__)
