@@ -10,7 +10,7 @@ import torch
 from megatron_pp.checkpoint.assets import base_file
 from megatron_pp.checkpoint.huggingface.exported_tensors import export_warnings
 from megatron_pp.config.compile import fill_from_level
-from megatron_pp.config.model import LAYER_PLUG_INS, MegatronPPModelConfig
+from megatron_pp.config.model import LAYER_PLUG_INS, PRETRAINED_KEY, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text
 from megatron_pp.data.loader.blended_dataset import Corpus
 from megatron_pp.data.loader.plug_in_data import PlugInData
@@ -25,6 +25,7 @@ from megatron_pp.parallel.cost_model.workload import Workload, workload_of
 from megatron_pp.parallel.partition.pipeline_stages import choose_layout
 from megatron_pp.train.startup.run_data import NamedSets, RunData
 from megatron_pp.train.startup.start import Start
+from megatron_pp.train.state.identity import INIT_KEY
 from megatron_pp.train.state.job import Job
 from megatron_pp.utils.text import counted
 
@@ -42,6 +43,7 @@ def log_description(
     def log() -> None:
         outline = outline_of(exp.model_cfg)  # it takes a while to build, so both of its uses share it
         lines = describe_model(exp, mesh.world_size, mesh.device, workload, outline)
+        lines += describe_random_base(exp, start)
         lines += describe_batch_schedule(exp, start.batch_schedule)
         lines += describe_data(exp, data, named_sets, start.batch_schedule)
         for line in lines:
@@ -60,6 +62,14 @@ def warnings_of_export(cfg: MegatronPPModelConfig, start: Start, outline: Outlin
         with contextlib.suppress(MegatronPPError):  # the files may be out of reach on a resume, or on a login node
             base_config = read_config(cfg.pretrained)
     return export_warnings(outline or outline_of(cfg), base_config)
+
+
+def describe_random_base(exp: Experiment, start: Start) -> list[str]:
+    """Returns a line if a new LoRA run freezes a base model of random weights, which is seldom meant outside a test."""
+    loads_weights = exp.model_cfg.pretrained or exp.checkpoint_cfg.init_from
+    if exp.model_cfg.lora is None or start.kind != "new" or loads_weights:
+        return []
+    return [f"base model: random weights, which LoRA freezes; to load trained ones, set {PRETRAINED_KEY} or {INIT_KEY}"]
 
 
 def describe_batch_schedule(exp: Experiment, schedule: BatchSchedule) -> list[str]:
