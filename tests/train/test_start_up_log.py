@@ -1,4 +1,4 @@
-"""The start-up log says what is turned on, and what a resume changes."""
+"""The log says what is turned on, what a resume changes, and why a job ends early."""
 
 import logging
 
@@ -39,6 +39,14 @@ def test_a_lora_run_says_that_its_base_is_random(tmp_path, dataset, caplog):
 def test_no_base_is_called_random_without_lora_or_when_weights_are_loaded(tmp_path, dataset, kind, settings):
     exp = tiny_experiment(dataset, tmp_path / "run", *settings)
     assert describe_random_base(exp, new_start(exp)._replace(kind=kind)) == []
+
+
+def test_the_log_names_exit_at_iter_only_if_that_ends_the_job_early(tmp_path, dataset, caplog):
+    caplog.set_level(logging.INFO, "megatron_pp")
+    for last in (1, 2):
+        run(tiny_experiment(dataset, tmp_path / "run", "num_layers=1", "train_iters=2", f"exit_at_iter={last}"))
+    stops = [line for line in caplog.messages if line.startswith("stopping")]
+    assert stops == ["stopping after step 1: reached trainer_cfg.exit_at_iter"]
 
 
 def test_a_section_that_a_resume_turns_on_or_off_is_one_change(tmp_path, dataset, caplog):

@@ -46,6 +46,8 @@ from megatron_pp.train.state.retention import needs_a_fallback
 
 logger = logging.getLogger(__name__)
 
+_REACHED_EXIT = "reached trainer_cfg.exit_at_iter"
+
 
 def train_to_the_end(
     builder: ModelBuilder,
@@ -74,7 +76,7 @@ def train_to_the_end(
             if run.step == exp.trainer_cfg.train_iters:
                 goodput.end("finished")
             else:
-                goodput.end(str(loop.permanent_store_error or job.stop.agreed) or "reached trainer_cfg.exit_at_iter")
+                goodput.end(str(loop.permanent_store_error or job.stop.agreed) or _REACHED_EXIT)
             logger.info("%s", goodput.summary())
             logger.info("saved %s", step_folder(job.folder.checkpoints, run.step))
             job.watchdog.relax("the end of the run")
@@ -183,6 +185,8 @@ class _Loop:
                 self._stop_for_the_store(store_error)
                 break
             if step == cfg.last_step:
+                if step < cfg.train_iters:
+                    logger.info("stopping after step %d: %s", step, _REACHED_EXIT)
                 break
             reason, is_due_by_time = job.stop.agree_along_with(job.mesh, checkpointer.minutes_have_passed)
             if reason:
