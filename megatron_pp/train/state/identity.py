@@ -36,7 +36,7 @@ from megatron_pp.lora.peft_files import KEY as ADAPTER_KEY
 from megatron_pp.storage.digests import digest_of_files
 from megatron_pp.storage.retry import Retry
 from megatron_pp.storage.store import Store
-from megatron_pp.train.state.resume import saved_loader_state
+from megatron_pp.train.state.resume import is_from_the_trainer, saved_loader_state
 from megatron_pp.utils.seeds import derive_seed
 from megatron_pp.utils.urls import is_url, without_credentials
 
@@ -119,7 +119,7 @@ def identity_of(stored: dict[str, Any], recorded: Any = None) -> Identity:
 def saved_identity(checkpoint: Checkpoint) -> Identity | None:
     """Returns the identity in a checkpoint, or None if the trainer did not save the checkpoint."""
     extra = checkpoint.manifest.extra
-    if {"position", "experiment"} <= extra.keys():
+    if is_from_the_trainer(checkpoint):
         return identity_of(extra["experiment"], extra.get("identity"))
     return None
 

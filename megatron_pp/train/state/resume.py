@@ -76,14 +76,18 @@ def trainer_state(exp: Experiment, state: TrainingState, loader_state: LoaderSta
     return {"position": asdict(state), "experiment": exp.as_stored(), "data": data}
 
 
+def is_from_the_trainer(checkpoint: Checkpoint) -> bool:
+    """Returns whether the trainer saved a checkpoint, which then holds a training state and an experiment."""
+    return {"position", "experiment"} <= checkpoint.manifest.extra.keys()
+
+
 def saved_experiment(checkpoint: Checkpoint) -> Experiment | None:
     """Returns the experiment that saved a checkpoint, or None if the trainer did not save it.
 
     Plug-ins are left out, since their fields may have changed since then.
     """
-    extra = checkpoint.manifest.extra
-    if {"position", "experiment"} <= extra.keys():
-        return checked(Experiment, _without_plug_ins(extra["experiment"]))
+    if is_from_the_trainer(checkpoint):
+        return checked(Experiment, _without_plug_ins(checkpoint.manifest.extra["experiment"]))
     return None
 
 
@@ -103,13 +107,13 @@ def _holds_a_plug_in(value: Any) -> bool:
 def saved_loader_state(checkpoint: Checkpoint) -> LoaderState | None:
     """Returns a checkpoint's data-loader state, or None if it has none, as in format version 1."""
     extra = checkpoint.manifest.extra
-    return msgspec.convert(extra["data"], LoaderState) if {"position", "experiment", "data"} <= extra.keys() else None
+    return msgspec.convert(extra["data"], LoaderState) if is_from_the_trainer(checkpoint) and "data" in extra else None
 
 
 def saved_training_state(checkpoint: Checkpoint) -> TrainingState | None:
     """Returns a checkpoint's training state, or None if neither the trainer nor an import made the checkpoint."""
     extra = checkpoint.manifest.extra
-    if {"position", "experiment"} <= extra.keys():
+    if is_from_the_trainer(checkpoint):
         return msgspec.convert(copy.deepcopy(extra["position"]), TrainingState)
     if "imported" in extra:
         imported = extra["imported"]
@@ -128,8 +132,7 @@ def is_finished(checkpoint: Checkpoint) -> bool:
 
 def past_of(checkpoint: Checkpoint, state: TrainingState) -> Past:
     """Returns the batches that the run had consumed at `checkpoint`, whose training state is `state`."""
-    extra = checkpoint.manifest.extra
-    stored = batchings_of(extra) if {"position", "experiment"} <= extra.keys() else []
+    stored = batchings_of(checkpoint.manifest.extra) if is_from_the_trainer(checkpoint) else []
     batchings = msgspec.convert(stored, list[Batching])
     skipped = set(state.skipped_steps)
     for rollback in state.spikes.rollbacks:
