@@ -3,14 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from megatron_pp.checkpoint.step_folders import Checkpoint, verified
+from megatron_pp.checkpoint.step_folders import REFERENCE_FOLDER, Checkpoint, verified
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import CheckpointError
 from megatron_pp.experiment.experiment import Experiment
 from megatron_pp.packed_model import PackedModel
 from megatron_pp.parallel.cost_model.workload import workload_on
 from megatron_pp.storage.files import user_cache_dir
-from megatron_pp.train.startup.reference_model import REFERENCE_FOLDER
 
 MICRO_BATCHES_A_STAGE = 8
 """A pass has this many micro-batches for each pipeline rank, which keeps the pipeline full for most of it."""
