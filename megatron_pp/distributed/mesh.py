@@ -83,7 +83,10 @@ class Mesh:
         splits = {"none": 1, "tensor": self.tp, "expert": self.ep}
         spans = {split: parallel.ranks_of_a_replica(stage_size, parts) for split, parts in splits.items()}
         self.replicas = {split: weight_group(spans[split] // parts, parts) for split, parts in splits.items()}
-        """For each model parallelism of a weight, these ranks use the same part as this one, and shard its state."""
+        """The ranks that use the same part of a weight as this one, and shard its state with ZeRO or FSDP.
+
+        The key says which parallelism splits the weight: none, tensor or expert.
+        """
         self.hsdp_peers = {split: hsdp_group(stage_size // span, span) for split, span in spans.items()}
         """Under HSDP (`zero_ranks`), these ranks hold the same shard as this one, each in another replica."""
         self.one_replica = activation_group(math.lcm(*spans.values()), 1)

@@ -112,7 +112,7 @@ def _host(listener: socket.socket, world_size: int, while_waiting: Callable[[], 
         with listener:
             arrivals = _await_ranks(listener, world_size, while_waiting, connections)
         reached = {arrival.reached for arrival in arrivals if arrival.reached}
-        # Ranks that come over several networks need a store on every address, which this node's reach by loopback.
+        # If ranks came over several networks, the store listens on every address, and local ranks use loopback.
         address = next(iter(reached)) if len(reached) == 1 else LOOPBACK
         listener = listen(EVERY_ADDRESS if len(reached) > 1 else address, port)
         for arrival in arrivals:

@@ -1,4 +1,4 @@
-"""StepRetry a step whose loss or gradient is not finite, to tell bad data from a transient fault and a faulty GPU.
+"""Retries a step whose loss or gradient is not finite, to tell bad data from a transient fault and a faulty GPU.
 
 Each failed try is followed by an SDC check, and then by another try with the same batch and dropout masks. A try that
 is finite shows a transient fault. One that fails as an earlier one did points to the data or the weights.

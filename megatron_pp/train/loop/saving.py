@@ -61,7 +61,10 @@ class Checkpointer:
         """The number of failures since the last save that worked. Only rank 0 counts them."""
         self._failing_since = 0.0
         self._owes_a_milestone = False
-        """Whether a milestone is still unsaved, so that the next save that works takes its place. Rank 0's counts."""
+        """Whether a milestone is still unsaved, so that the next save that works takes its place.
+
+        Only rank 0 keeps it up to date.
+        """
 
     def surviving_a_failed_save(self, action: Callable[[], Result]) -> Result:
         """Runs `action`, which begins by raising the error of a background save if one has failed.

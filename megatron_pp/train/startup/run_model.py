@@ -106,7 +106,8 @@ def _record_tokenizer(files: ModelFiles, data: RunData) -> None:
 
 def schedule_of_run(exp: Experiment, batch_schedule: BatchSchedule) -> Callable[[int], float]:
     """Returns the learning-rate schedule, as a function from the number of an optimizer update to its rate."""
-    # A schedule in tokens measures them in first steps, so that equal steps give exactly the rates of one in steps.
+    # A schedule in tokens counts them in units of the first step's batch. With a constant batch, its rates are then
+    # exactly those of a schedule in steps.
     tokens_of_first_step = batch_schedule.tokens_after(1) or 1
 
     def progress_at(step: int) -> float:

@@ -24,9 +24,8 @@ def require_same_weights(requested: RequestedExperiment, start: Start) -> None:
         return
     keys = WEIGHTS_KEYS if start.kind == "resume" else MODEL_FILE_KEYS
     for key in keys:
-        if key not in requested.names or (
-            key == INIT_KEY and BRANCH_KEY in identity.inputs
-        ):  # a branch took its parent's
+        # A branch took its parent's weights, whatever `init_from` its recipe still names.
+        if key not in requested.names or (key == INIT_KEY and BRANCH_KEY in identity.inputs):
             continue
         ours, theirs = requested.input(key), identity.inputs.get(key)
         if theirs is None or not _are_the_same(requested, key, ours, theirs):

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
-    """What a job owns: its process groups, its locked run folder, and the two things that can end it early."""
+    """What a job owns: its process groups, its locked run folder, its requests to stop, and its watchdog."""
 
     mesh: Mesh
     folder: RunFolder

@@ -26,9 +26,7 @@ from megatron_pp.errors import TrainingError
 
 _WINDOW = 50  # the number of ordinary losses whose median is the usual loss
 _MIN_LOSSES = 10  # the number of losses that it takes to estimate the noise
-_MIN_RELATIVE_RISE = (
-    0.1  # without this relative minimum, harmless ripples would count, as a large batch has so little noise
-)
+_MIN_RELATIVE_RISE = 0.1  # a large batch has so little noise that harmless ripples would otherwise count
 # A rise by both of these is a jump: it is more than the noise of even a small batch.
 _JUMP_IN_NATS = 2.0
 _RELATIVE_JUMP = 0.5
