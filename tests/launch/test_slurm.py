@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,16 @@ def test_a_python_that_cannot_start_ends_the_job_at_once(run_job):
     done, calls = run_job("--python=absent", "--max-restarts=3")
     assert done.returncode == 1 and "error: the job cannot start megatron_pp with absent" in done.stderr
     assert sum(call.startswith("srun") for call in calls) == 1
+
+
+def test_a_python_whose_torch_cannot_load_ends_the_job_at_once(run_job, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
+    search_path = f"{tmp_path}:{Path(cli.__file__).parents[2]}"
+    # The ranks fail with no message of ours, and only the script's own check runs a real Python.
+    install({"python3": f'[[ $1 == -c ]] && PYTHONPATH="{search_path}" exec "{sys.executable}" "$@"'}, tmp_path)
+    done, calls = run_job("--python=python3", "--max-restarts=3")
+    assert "libcudnn.so.9 is missing" in done.stderr and "the job cannot start megatron_pp" in done.stderr
+    assert done.returncode == 1 and sum(call.startswith("srun") for call in calls) == 1
 
 
 @pytest.mark.parametrize("image", ["nvcr.io#nvidia/pytorch:25.01-py3", "image.sif"])

@@ -28,10 +28,10 @@ error_count() { cat "$logs"/*.log 2>/dev/null | grep -c '^error: '; }
 has_named_a_cause() { (($(error_count) > errors_before)); }
 srun_missed_the_controller() { grep -qE 'Unable to (confirm allocation|contact slurm controller)' "$logs/srun-errors"; }
 
-# Succeeds if the job's Python cannot import the launcher on this node. The import runs in a job step of its own if only
-# srun can enter the container. srun itself never exits with 99.
+# Succeeds if the job's Python cannot import the trainer, and so torch, on this node. The import runs in a job step of
+# its own if only srun can enter the container. srun itself never exits with 99.
 python_is_broken() {
-    local command=(bash -c '"$@" || exit 99' bash "${run_python[@]}" -c 'import megatron_pp.launch.launcher')
+    local command=(bash -c '"$@" || exit 99' bash "${run_python[@]}" -c 'import megatron_pp.lm_trainer')
     if ((${#container_options[@]})); then
         command=(
             srun "${container_options[@]}" --overlap --export=ALL --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME"
