@@ -13,6 +13,7 @@ from megatron_pp.device.accelerator import capability, device_name, require_comp
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError
 from megatron_pp.kernels.linear import matmul
+from megatron_pp.utils.text import counted
 
 _TORCH_RELEASES = (2, 11), (2, 14)
 _PYTHON_RELEASES = "3.11", "3.12"
@@ -51,7 +52,7 @@ def devices(device: torch.device) -> Iterator[Finding]:
     """Describes this rank's GPU or CPU, and reports a GPU that is too old, busy, or not used by torch."""
     if device.type == "cpu":
         has_bf16 = "with" if matmul.CPU_MULTIPLIES_BF16 else "without"
-        yield Finding("ok", f"CPU {has_bf16} bf16 instructions, {torch.get_num_threads()} threads a rank")
+        yield Finding("ok", f"CPU {has_bf16} bf16 instructions, {counted(torch.get_num_threads(), 'thread')} a rank")
         if _driver_lists_gpus():
             fix = "unset CUDA_VISIBLE_DEVICES, or update the driver" if torch.version.cuda else "install a CUDA build"
             yield Finding("warning", f"nvidia-smi lists a GPU that torch {torch.__version__} does not use; {fix}")

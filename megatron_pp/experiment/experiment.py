@@ -189,8 +189,9 @@ class Experiment(Section):
         count = batch // (dp * micro)
         runnable = parallel.runnable_micro_batches(count)
         if runnable != count:
+            micro_batches = counted(count, "micro-batch", "micro-batches")
             raise ConfigError(
-                f"{section}.{key}={batch} gives {count} micro-batches a step, which the {parallel.sure_schedules()[0]} "
+                f"{section}.{key}={batch} gives {micro_batches} a step, which the {parallel.sure_schedules()[0]} "
                 f"schedule cannot run at pp={parallel.pp}",
                 advice=f"use {key}={runnable * dp * micro}, another micro_batch_size, or schedule=gpipe",
             )
