@@ -99,7 +99,7 @@ def load_decoder(checkpoint: Checkpoint) -> Decoder:
     if cfg.value_head:
         raise ConfigError(f"{checkpoint.folder} has model_cfg.value_head=true, so it scores text and writes none")
     dtype = compute_dtype(torch.empty(0, dtype=to_dtype(cfg.params_dtype), device=device))
-    model = reader.outline.stage()  # its memory is not touched until the weights are read into them
+    model = reader.outline.stage()  # its memory is not touched until the weights are read into it
     Float16Module(model, dtype)
     tensors = [*model.named_parameters(), *model.named_buffers()]
     reader.read_into(whole_chunk(name, tensor) for name, tensor in tensors)

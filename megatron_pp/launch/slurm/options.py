@@ -89,9 +89,8 @@ def srun_words(options: Sequence[str]) -> list[str]:
     words = []
     for option in options:
         option_words = words_of(option, "--srun")
-        if not option_words or not all(
-            re.match(r"--?\w", word) for word in option_words
-        ):  # srun would take it for the command
+        # srun would take any other word for the command.
+        if not option_words or not all(re.match(r"--?\w", word) for word in option_words):
             raise ConfigError(
                 f"{option!r} is not an option for srun", advice="join its name and value, as in --srun=--cpu-bind=none"
             )
