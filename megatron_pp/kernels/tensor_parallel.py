@@ -62,10 +62,7 @@ def column_linear(
     peers: Peers,
 ) -> Tensor:
     """Applies a column-parallel linear: [batch, seq / peers, in] -> [batch, seq, out / peers]."""
-    parallel = _ParallelMatmul(len(x), peers.size, kernel)
-    hooks = gradient_hooks or (None, None)
-    y = _ColumnParallelLinear.apply(x.flatten(0, 1), *hooks, weight.detach(), peers.handle, parallel, *converted)
-    return y.unflatten(0, (len(x), -1))
+    return _parallel_linear(_ColumnParallelLinear, x, weight, gradient_hooks, kernel, converted, peers)
 
 
 def row_linear(
@@ -77,9 +74,22 @@ def row_linear(
     peers: Peers,
 ) -> Tensor:
     """Applies a row-parallel linear: [batch, seq, in / peers] -> [batch, seq / peers, out]."""
+    return _parallel_linear(_RowParallelLinear, x, weight, gradient_hooks, kernel, converted, peers)
+
+
+def _parallel_linear(
+    function: type[torch.autograd.Function],
+    x: Tensor,
+    weight: Tensor,
+    gradient_hooks: WeightGradientHooks | None,
+    kernel: int,
+    converted: tuple[Tensor, ...],
+    peers: Peers,
+) -> Tensor:
+    """Applies the autograd function of either kind of linear, which takes the batch's tokens as rows."""
     parallel = _ParallelMatmul(len(x), peers.size, kernel)
     hooks = gradient_hooks or (None, None)
-    y = _RowParallelLinear.apply(x.flatten(0, 1), *hooks, weight.detach(), peers.handle, parallel, *converted)
+    y = function.apply(x.flatten(0, 1), *hooks, weight.detach(), peers.handle, parallel, *converted)
     return y.unflatten(0, (len(x), -1))
 
 
@@ -129,9 +139,9 @@ class _ParallelMatmul(NamedTuple):
 
 
 def _save_for_backward(
-    ctx: Any, x: Tensor, x_hook: Tensor | None, parallel: _ParallelMatmul, *operands: Tensor
+    ctx: Any, x: Tensor, input_hook: Tensor | None, parallel: _ParallelMatmul, *operands: Tensor
 ) -> None:
-    ctx.save_for_backward(None if x_hook is None else x, *operands)
+    ctx.save_for_backward(None if input_hook is None else x, *operands)
     ctx.parallel = parallel
 
 
