@@ -1,5 +1,6 @@
 """Chooses a model's kernels at start-up, and says in the log what was chosen and what a missing library costs."""
 
+import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
@@ -155,7 +156,17 @@ def _record_name(problem: Problem, pins: dict[str, Pin], seconds: float, mesh: M
 
     The number of ranks is not part of it.
     """
-    software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest()
+    software = torch.__version__, sorted(library_versions().items()), torch_internals.kernels_digest(), _table_digest()
     own = derive_seed(repr((device_name(problem.device), software, problem.shapes, pins, float(seconds)))) % 2**48
     bounds = [int(bound) for bound in mesh.all_reduce_max(own, -own)]  # the highest and, negated, the lowest
     return f"{derive_seed(repr(bounds)) % 2**48:012x}.json"
+
+
+def _table_digest() -> str:
+    """Returns a digest of the source of the kernel table and of its correctness checks.
+
+    A recorded winner is not checked again, so a release that changes a row or a check must not find the old record.
+    """
+    package = Path(__file__).parent
+    sources = [*sorted((package / "table").glob("*.py")), package / "measure.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -300,6 +301,15 @@ def test_a_record_that_cannot_be_used_costs_a_warning(tmp_path, content):
     name, warning = build(tmp_path, optim=None)
     assert name == "planted" and f"cannot use {record}" in warning
     assert json.loads(record.read_text())["format_version"] == 2
+
+
+@pytest.mark.parametrize("source", ["autotune/table/norm.py", "autotune/measure.py"])
+def test_a_changed_row_or_correctness_check_gets_a_new_record(tmp_path, monkeypatch, source):
+    build(tmp_path, optim=None)
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + (b"#" if path.match(source) else b""))
+    build(tmp_path, optim=None)
+    assert len(list(tmp_path.glob("kernels/*.json"))) == 2
 
 
 def test_a_record_that_cannot_be_written_costs_one_warning(tmp_path):
