@@ -117,9 +117,8 @@ def by_heads(backend: Backend, workspace_of: WorkspaceOf) -> Backend:
         heads_per_group = heads // groups
         for first in range(0, heads, step):
             own = slice(first, first + step)
-            shared = slice(
-                first // heads_per_group, (first + step - 1) // heads_per_group + 1
-            )  # their key and value heads
+            # These are the key and value heads that those query heads attend to.
+            shared = slice(first // heads_per_group, (first + step - 1) // heads_per_group + 1)
             inputs = q[:, own], k[:, shared], v[:, shared], None if sinks is None else sinks[own]
             results.append(
                 backend.backward(grad[:, own].contiguous(), *inputs, out[:, own].contiguous(), lse[own], spans)

@@ -46,9 +46,9 @@ def backward(grad: Tensor, inputs: Sequence[Tensor], documents: Documents) -> Se
         if len(inputs) > 5:
             convolution, scale = _Convolution(qkv, inputs[5], chunks), qkv[1].shape[-1] ** -0.5
             grads = _rule_backward(own_grad, (*convolution.outputs, log_decay, beta), scale, chunks)
-            *d_qkv, piece_filters = convolution.backward(grads[:3])
+            *d_qkv, d_filters = convolution.backward(grads[:3])
             by_token.append([*d_qkv, *grads[3:]])
-            filter_grads.append(piece_filters)
+            filter_grads.append(d_filters)
         else:
             by_token.append(list(_rule_backward(own_grad, (*qkv, log_decay, beta), 1.0, chunks)))
     joined = [_joined(parts, like) for parts, like in zip(zip(*by_token, strict=True), inputs[:5], strict=True)]
@@ -63,10 +63,10 @@ class _Convolution:
         from fla.modules.norm.l2norm import l2norm_fwd
 
         by_feature = [each.flatten(2) for each in qkv]
-        piece_filters = filters.float().contiguous().split([each.shape[2] for each in by_feature])
+        filters_by_input = filters.float().contiguous().split([each.shape[2] for each in by_feature])
         self._calls = [
             {"x": x, "weight": weight, "bias": None, "residual": None, "activation": "silu", **chunks}
-            for x, weight in zip(by_feature, piece_filters, strict=True)
+            for x, weight in zip(by_feature, filters_by_input, strict=True)
         ]
         q, k, v = (causal_conv1d_fwd(**call)[0].view(x.shape) for call, x in zip(self._calls, qkv, strict=True))
         self._normed = [l2norm_fwd(each, UNIT_LENGTH_EPS) for each in (q, k)]  # each with its inverse lengths

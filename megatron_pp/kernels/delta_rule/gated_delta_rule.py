@@ -41,10 +41,8 @@ class DeltaKernel:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: Tensor, documents: Documents
     ) -> Tensor:
-        if "native" in (
-            self.forward,
-            self.backward,
-        ):  # it convolves each head as it reads it, so it runs both directions
+        # The C++ kernel convolves each head as it reads it, so it must run both directions.
+        if "native" in (self.forward, self.backward):
             return _rule([q, k, v, log_decay, beta, filters], *documents, "native", "native")
         if self.forward == self.backward == "fla":  # its convolution moves less memory than the compiler's
             return _rule([q, k, v, log_decay, beta, filters], *documents, "fla", "fla")
