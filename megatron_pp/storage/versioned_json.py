@@ -1,6 +1,6 @@
 """Reads and writes the small JSON files that carry a format version, such as starts.json and layout.json.
 
-`decode_versioned` is the one parser. The readers differ only in what a file that cannot be used costs: `read_record`
+`decode_versioned` is the one decoder. The readers differ only in what a file that cannot be used costs: `read_record`
 stops the job, and `read_disposable_record` warns, for a file whose content can be worked out again.
 """
 
@@ -30,19 +30,25 @@ class UnknownVersionError(ValueError):
 
 
 def decode_versioned(
-    content: bytes, kind: type[Record], versions: Container[int], upgrade: Callable[[Fields], Fields] = dict
+    content: bytes,
+    kind: type[Record],
+    versions: Container[int],
+    upgrade: Callable[[Fields], Fields] = dict,
+    parse: Callable[[str], Any] = msgspec.json.decode,
 ) -> Record:
     """Parses a file of one of these versions. Raises UnknownVersionError for another, and ValueError for damage.
 
     The version is checked first, since a file of another version may have other fields. It is in the field
     `format_version` if `kind` has one, and otherwise in `version`. `upgrade` brings the fields of an old version up to
-    date.
+    date. `parse` is the JSON parser, which must take all that the file's writer may write.
     """
     key = "format_version" if "format_version" in kind.__struct_fields__ else "version"
     try:
-        fields = msgspec.json.decode(content.decode("utf-8-sig"), type=Fields)
+        fields = parse(content.decode("utf-8-sig"))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it holds no JSON object")
     if not isinstance(version := fields.get(key), int):
         raise ValueError(f"it has no `{key}`")
     if version not in versions:

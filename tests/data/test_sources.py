@@ -1,4 +1,5 @@
 import collections
+import os
 
 import pytest
 import torch.distributed as dist
@@ -29,6 +30,13 @@ def test_a_folder_is_its_data_files_in_order(download, caplog):
     (download / "data" / "failed.jsonl.gz").touch()
     assert documents_in(download) == as_bytes("one", "two", "new", "three")
     assert f"a file holds no text, such as {download / 'data' / 'failed.jsonl.gz'} (once)" in caplog.text
+
+
+def test_a_note_may_name_a_file_whose_name_is_not_utf_8(download, caplog):
+    empty = download / "data" / os.fsdecode(b"caf\xe9.txt")
+    empty.touch()
+    assert documents_in(download) == as_bytes("one", "two", "three")
+    assert f"a file holds no text, such as {empty} (once)" in caplog.text
 
 
 def test_a_glob_is_what_it_matches_unless_a_file_has_that_name(download):

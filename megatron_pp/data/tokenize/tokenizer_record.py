@@ -81,7 +81,8 @@ class TokenizerRecord(msgspec.Struct):
     def read(path: DataPath) -> "TokenizerRecord | None":
         """Returns the record in a file, or None if there is no such file."""
         try:
-            return decode_versioned(_content_of(path), TokenizerRecord, [RECORD_FORMAT_VERSION])
+            # A path in the record need not be UTF-8. `json` escapes it as lone surrogates, which msgspec would refuse.
+            return decode_versioned(_content_of(path), TokenizerRecord, [RECORD_FORMAT_VERSION], parse=json.loads)
         except FileNotFoundError:
             return None
         except DataError:  # a store's error already says what to do
