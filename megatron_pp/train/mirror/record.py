@@ -177,6 +177,16 @@ class RecordKeeper:
             logger.warning("cannot write %s (%s); training goes on", self._run / MIRROR_FILE, error.strerror)
 
 
+class _AnyMirrorFile(msgspec.Struct):
+    """As much of a mirror.json as tells a `LocalRecord` from a `Claim`."""
+
+    void_after: Any = msgspec.UNSET
+
+    @property
+    def is_local_record(self) -> bool:
+        return self.void_after is not msgspec.UNSET
+
+
 def read_claim(store: Store) -> Claim | None:
     """Returns the mirror's claim, or None if no run uses the place. Raises if it holds a run but is not a mirror."""
     if (content := store.read(MIRROR_FILE)) is None:
@@ -186,17 +196,10 @@ def read_claim(store: Store) -> Claim | None:
                 advice=_NAME_AN_EMPTY_PLACE,
             )
         return None
-
-    def require_claim(fields: dict[str, Any]) -> dict[str, Any]:
-        if "void_after" in fields:  # only the mirror.json in a run's folder has it
-            problem = f"{store} is a run's own folder, so it is not this run's mirror"
-            raise ConfigError(problem, advice=_NAME_AN_EMPTY_PLACE)
-        return upgrade_claim(fields)
-
+    versions = range(_VERSION + 1)
     try:
-        return decode_versioned(content, Claim, range(_VERSION + 1), require_claim)
-    except ConfigError:
-        raise
+        if not decode_versioned(content, _AnyMirrorFile, versions).is_local_record:
+            return decode_versioned(content, Claim, versions, upgrade_claim)
     except UnknownVersionError as error:
         raise from_a_newer_release(store, error) from None
     except (ValueError, LookupError, TypeError) as error:
@@ -205,3 +208,4 @@ def read_claim(store: Store) -> Claim | None:
             advice="name a new mirror, and if the run's folder is gone, go on from this one with "
             "checkpoint_cfg.branch_from",
         ) from error
+    raise ConfigError(f"{store} is a run's own folder, so it is not this run's mirror", advice=_NAME_AN_EMPTY_PLACE)
