@@ -66,8 +66,6 @@ def _records(data: str | Sequence[dict[str, Any]], keys: RecordKeys) -> Iterator
         yield from ((f"pair {number}", record) for number, record in enumerate(data, 1))
         return
     source = find_source(data, prefer_folder=True)
-    if fault := source.fault:
-        raise fault
     advice = "name a JSON, CSV, Parquet or Arrow file of pairs"
     if source.token_files:
         raise DataError(f"{source.token_files[0]} is already tokenized", advice=advice)
