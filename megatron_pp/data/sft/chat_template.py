@@ -32,7 +32,6 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, date: datetime.date) -> None:
         """Takes a tokenizer of transformers, and the `date` that the template sees as today."""
         self._tokenizer = tokenizer
-        self._date = date
         self._answers: dict[Hashable, Any] = {}
         named = tokenizer.chat_template
         self._sources: list[str] = list(named.values()) if isinstance(named, dict) else [named]
