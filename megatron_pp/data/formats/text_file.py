@@ -57,8 +57,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 class TextFile:
-    """A reader that drops the byte-order mark, ends every line in \\n, and names the line of anything that is
-    no text."""
+    """A reader that drops the byte-order mark, ends every line in \\n, and names the line of any invalid text."""
 
     def __init__(self, path: Path, stored: io.BufferedReader, text: io.TextIOWrapper, advance: Advance) -> None:
         self.path = path
