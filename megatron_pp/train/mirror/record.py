@@ -20,6 +20,7 @@ from megatron_pp.storage.store import Store
 from megatron_pp.storage.versioned_json import (
     UnknownVersionError,
     decode_versioned,
+    encode_record,
     from_a_newer_release,
     read_record,
     write_record,
@@ -48,7 +49,7 @@ class Claim(msgspec.Struct):
     version: int = _VERSION
 
     def write(self, store: Store) -> None:
-        store.write(MIRROR_FILE, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        store.write(MIRROR_FILE, encode_record(self).encode())
 
 
 class LocalRecord(msgspec.Struct):
