@@ -5,7 +5,6 @@ shutdown, so a test of either, or of what gets imported, needs `tests.helpers.co
 """
 
 import importlib
-import multiprocessing
 import os
 import runpy
 import signal
@@ -20,7 +19,7 @@ from multiprocessing.connection import wait
 import psutil
 
 from tests.process_setup import set_up_process
-from tests.ranks import PRELOADED
+from tests.ranks import fork_server
 
 # Starting a process reads the exit status of the others, and a status can be read only once.
 _STATUS_LOCK = threading.Lock()
@@ -30,10 +29,8 @@ class ForkedProcess(psutil.Process):
     """A process that runs `function(*args)` and appends its output to `log`. It has the methods of a Popen."""
 
     def __init__(self, function, args, log, environment, prepare=None):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
         log.touch()
-        self._child = context.Process(target=_run, args=(function, args, log, dict(environment), prepare))
+        self._child = fork_server().Process(target=_run, args=(function, args, log, dict(environment), prepare))
         with _STATUS_LOCK:
             self._child.start()
         super().__init__(self._child.pid)

@@ -32,14 +32,20 @@ PRELOADED = [
 """The fork server imports these once, so that no rank spends seconds on them."""
 
 
+def fork_server():
+    """Returns the multiprocessing context whose processes are forks of one server with `PRELOADED` imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    return context
+
+
 class Ranks:
     def __init__(self, backend="gloo", timeout=TIMEOUT_SECONDS):
         self._backend, self._timeout, self._workers = backend, timeout, []
 
     def run(self, world_size, function, *args):
         """Each rank's result of `function(*args)`."""
-        context = multiprocessing.get_context("forkserver" if self._backend == "gloo" else "spawn")  # CUDA cannot fork
-        context.set_forkserver_preload(PRELOADED)
+        context = fork_server() if self._backend == "gloo" else multiprocessing.get_context("spawn")  # CUDA cannot fork
         while len(self._workers) < world_size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._backend))

@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import pickle
 import resource
@@ -13,7 +12,7 @@ from megatron_pp.checkpoint.manifest import Manifest, describe_file
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.train.state.run_folder import RunFolder
 from tests.helpers import PP2, curve, error_of, read_metrics, run, tiny_experiment, tiny_model, train
-from tests.ranks import PRELOADED
+from tests.ranks import fork_server
 
 SETTINGS = "model_cfg.num_layers=2", "global_batch_size=4", "trainer_cfg.train_iters=6", "checkpoint_cfg.interval=2"
 
@@ -162,8 +161,7 @@ def hold_the_lock(folder, pipe):
 
 def test_a_second_job_is_refused_until_the_first_is_killed(folder, dataset, template):
     exp, before = tiny_experiment(dataset, folder, *SETTINGS), contents(folder)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)  # the ranks share this server
+    context = fork_server()
     ours, theirs = context.Pipe()
     first = context.Process(target=hold_the_lock, args=(folder, theirs))
     first.start()
