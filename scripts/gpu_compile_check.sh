@@ -5,7 +5,7 @@
 #   scripts/gpu_compile_check.sh [--detail] CASE ...         generates, builds and counts a step; --help lists the rest
 #   scripts/gpu_compile_check.sh --experts [ARGUMENTS]       builds the experts' candidates, in Triton and QuACK
 #   scripts/gpu_compile_check.sh --attention [ARGUMENTS]     builds FlashAttention 4 and fla, and counts attention's workspace
-#   scripts/gpu_compile_check.sh --tests [PYTEST ARGUMENTS]  our kernels' values, and the check's own tests
+#   scripts/gpu_compile_check.sh --tests [PYTEST ARGUMENTS]  our kernels' values, the short cases, and injected faults
 #
 # COMMIT=REV counts the steps of the package as it was at that commit, with that commit's own check and cases.
 set -euo pipefail
@@ -14,7 +14,8 @@ cd "$(dirname "$0")/.."
 # The check drives Inductor through private names, so it is tied to one release.
 VENV=.venv-compile-check TORCH_VERSION=2.14.1 TORCH_BUILD=cuda scripts/setup.sh compile-check
 python=$PWD/.venv-compile-check/bin/python
-export CUDA_VISIBLE_DEVICES= PYTHONPATH=$PWD/scripts
+# Inductor only generates code here, so it needs no pool of processes that compile.
+export CUDA_VISIBLE_DEVICES= TORCHINDUCTOR_COMPILE_THREADS=1 PYTHONPATH=$PWD/scripts
 
 case ${1:-} in
 --tests)

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from gpu_compile_check import report
-from gpu_compile_check.steps import CASES, SHORT_CASES, count_step
+from gpu_compile_check.steps import CASES, SHORT_CASES, count_case
 
 STORED = Path(__file__).with_name("baseline_counts.json")
 
@@ -35,8 +35,7 @@ def main() -> None:
     faults, stored = [], {}
     for name in args.cases or (SHORT_CASES if args.short else CASES):
         started = time.monotonic()
-        cfg, tokens = CASES[name].model_and_tokens()
-        counters = count_step(cfg, tokens)
+        counters, tokens = count_case(name)
         built = [] if args.no_build else report.build_all(counters)
         print(f"\n{name}: {tokens:,} tokens ({time.monotonic() - started:.0f} s)")
         print(*report.describe(counters, built, before.get(name), args.detail), sep="\n", flush=True)

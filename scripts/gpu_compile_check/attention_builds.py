@@ -10,7 +10,6 @@ import argparse
 import functools
 import itertools
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from unittest import mock
 import torch
 
 from gpu_compile_check.attention_calls import call_flash4, validate_cudnn, workspace_by_formula
+from gpu_compile_check.targets import passes_on_each
 from megatron_pp import load_recipe
 from megatron_pp.autotune.shapes import shapes_of
 from megatron_pp.autotune.table import TABLE
@@ -171,15 +171,18 @@ def main() -> None:
     parser.add_argument("--only", metavar="WORDS", help="the layers with these words in their line")
     parser.add_argument("--target", type=int, choices=MULTIPROCESSORS, help="by default each in turn, then formulas")
     args = parser.parse_args()
-    if args.target:
-        words = args.only or ("gpt_oss window" if args.short else "")
+    words = args.only or ("gpt_oss window" if args.short else "")
+
+    def with_an_empty_cache(target: int) -> bool:
         with tempfile.TemporaryDirectory() as cache:
-            sys.exit(not build_for(args.target, words, args.short, Path(cache)))
-    command = [sys.executable, "-P", "-m", "gpu_compile_check.attention_builds", *sys.argv[1:], "--target"]
-    failed = [subprocess.run([*command, str(target)]).returncode != 0 for target in MULTIPROCESSORS]
+            return build_for(target, words, args.short, Path(cache))
+
+    if args.target:
+        sys.exit(not with_an_empty_cache(args.target))
+    is_built = passes_on_each(MULTIPROCESSORS, with_an_empty_cache)
     is_bounded = report_formulas()
     print(NOT_BUILT)
-    sys.exit(any(failed) or not is_bounded)
+    sys.exit(not (is_built and is_bounded))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ process, so each target gets a process of its own.
 
 import argparse
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import torch
 from gpu_compile_check import report
 from gpu_compile_check.binaries import Source, catching_launches
 from gpu_compile_check.steps import CASES
+from gpu_compile_check.targets import passes_on_each
 from megatron_pp.autotune.shapes import shapes_of
 from megatron_pp.autotune.table import TABLE
 from megatron_pp.autotune.tasks import Task, find_tasks
@@ -62,30 +62,33 @@ def build(task: Task, candidate: Candidate, target: int) -> tuple[str, list[str]
     return f", {max(registers)} registers" if candidate.name == "triton" and registers else "", faults
 
 
+def build_for(target: int, words: str, is_short: bool) -> bool:
+    """Prints each candidate's outcome, and returns whether all were built."""
+    os.environ |= {"QUACK_ARCH": str(target), "CUTE_DSL_ARCH": f"sm_{target}a"}
+    count = failures = 0
+    for title, task in tasks_on(target, is_short):
+        for name in KERNELS:
+            if name in task.reasons and not words:
+                print(f"{title}: {name} is no candidate, as {task.reasons[name]}")
+            for candidate in [each for each in task.tiers[0] if each.name == name][: 1 if is_short else None]:
+                started, label = time.monotonic(), f"{title}: {candidate}"
+                if all(word in label for word in words.split()):
+                    summary, faults = build(task, candidate, target)
+                    built = f"built in {time.monotonic() - started:.0f} s{summary}"
+                    print(f"{label}: {'error: ' + '; '.join(faults) if faults else built}", flush=True)
+                    count, failures = count + 1, failures + bool(faults)
+    print(f"sm_{target}: {count - failures} of {count} candidates for the experts built")
+    return count > 0 and failures == 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="only the first candidates of the fused matmuls")
     parser.add_argument("--only", metavar="WORDS", default="", help="the candidates with these words in their line")
     parser.add_argument("--target", type=int, choices=report.TARGETS, help="by default each in turn")
     args = parser.parse_args()
-    if args.target is None:
-        command = [sys.executable, "-P", "-m", "gpu_compile_check.candidate_builds", *sys.argv[1:], "--target"]
-        sys.exit(max([subprocess.run([*command, str(target)]).returncode != 0 for target in report.TARGETS]))
-    os.environ |= {"QUACK_ARCH": str(args.target), "CUTE_DSL_ARCH": f"sm_{args.target}a"}
-    count = failures = 0
-    for title, task in tasks_on(args.target, args.short):
-        for name in KERNELS:
-            if name in task.reasons and not args.only:
-                print(f"{title}: {name} is no candidate, as {task.reasons[name]}")
-            for candidate in [each for each in task.tiers[0] if each.name == name][: 1 if args.short else None]:
-                started, label = time.monotonic(), f"{title}: {candidate}"
-                if all(word in label for word in args.only.split()):
-                    summary, faults = build(task, candidate, args.target)
-                    built = f"built in {time.monotonic() - started:.0f} s{summary}"
-                    print(f"{label}: {'error: ' + '; '.join(faults) if faults else built}", flush=True)
-                    count, failures = count + 1, failures + bool(faults)
-    print(f"sm_{args.target}: {count - failures} of {count} candidates for the experts built")
-    sys.exit(failures > 0 or count == 0)
+    targets = [args.target] if args.target else report.TARGETS
+    sys.exit(not passes_on_each(targets, lambda target: build_for(target, args.only, args.short)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Lists the cases of the compile-only check, and runs one training step of a case on meta tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -65,6 +66,13 @@ CASES = {
     "olmo3": Case("llama3_8b", ("family=olmo3",)),
 }
 SHORT_CASES = ("llama", "llama-lora", "qwen", "qwen-recompute", "qwen-fp8", "compiled-loss")
+
+
+@functools.cache
+def count_case(name: str) -> tuple[StepCounters, int]:
+    """Returns the counters of the case's step, and its number of tokens."""
+    cfg, tokens = CASES[name].model_and_tokens()
+    return count_step(cfg, tokens), tokens
 
 
 def count_step(

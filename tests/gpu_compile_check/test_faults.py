@@ -1,6 +1,8 @@
-"""The compile-only check fails on each kind of fault, and counts what it should."""
+"""The compile-only check passes its short cases, fails on each kind of fault, and counts what it should."""
 
 import json
+import os
+import signal
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from gpu_compile_check.__main__ import STORED, main
 from gpu_compile_check.binaries import catching_launches
 from gpu_compile_check.counters import StepCounters
 from gpu_compile_check.fake_gpu import CountingMode
-from gpu_compile_check.steps import CASES, READ_BACKS, count_step
+from gpu_compile_check.steps import READ_BACKS, SHORT_CASES, count_case, count_step
+from gpu_compile_check.targets import passes_on_each
 from megatron_pp import CompileConfig
 from megatron_pp.kernels.moe import triton_experts
 from megatron_pp.kernels.moe.routes import Groups
@@ -76,8 +79,24 @@ def test_eager_operators_and_our_kernels_are_counted():
     ]
 
 
+@pytest.mark.parametrize("case", SHORT_CASES)
+def test_a_case_of_the_short_check_passes(monkeypatch, case):
+    monkeypatch.setattr("sys.argv", ["gpu_compile_check", case])
+    with pytest.raises(SystemExit, match="False"):
+        main()
+
+
+@pytest.mark.parametrize(
+    ("on_the_first", "passes"),
+    [(lambda: True, True), (lambda: False, False), (lambda: os.kill(os.getpid(), signal.SIGKILL), False)],
+    ids=["passes", "fails", "crashes"],
+)
+def test_the_builds_pass_only_if_they_do_for_every_target(on_the_first, passes):
+    assert passes_on_each([90, 100], lambda target: target == 100 or on_the_first()) == passes
+
+
 def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
-    counts = report.counts_of(count_step(*CASES["llama"].model_and_tokens()))
+    counts = report.counts_of(count_case("llama")[0])
     now, then = (
         {kind: sum(each[part][kind] for part in report.BLOCK_PARTS) for kind in ("matmul", "attention", "other")}
         for each in (counts, json.loads(STORED.read_text())["cases"]["llama"])
@@ -92,7 +111,7 @@ def test_the_dense_block_moves_15_percent_fewer_bytes_than_the_stored_count():
     [("llama-lora", 4600, 65), ("qwen", 1300, 72), ("qwen-lora", 2173, 108)],
 )
 def test_adapters_and_experts_move_little_outside_their_matmuls(case, most_megabytes, most_launches):
-    counts = report.counts_of(count_step(*CASES[case].model_and_tokens()))
+    counts = report.counts_of(count_case(case)[0])
     assert sum(counts[part]["other"] for part in report.BLOCK_PARTS) <= most_megabytes * 1e6
     assert sum(counts[part]["launches"] for part in report.BLOCK_PARTS) <= most_launches
 
