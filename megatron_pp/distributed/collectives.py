@@ -215,12 +215,12 @@ def may_outlast_the_call(device: torch.device) -> bool:
 
 def all_gather_stacked(x: Tensor, peers: Peers) -> Tensor:
     """All-gathers `x` along a new first dimension: [...] -> [peer, ...]. Its backward is a reduce-scatter."""
-    return _stack(x, peers.handle, peers.size)
+    return _all_gather_op(x, peers.handle, peers.size)
 
 
 def all_to_all_equal_parts(parts: Tensor, peers: Peers) -> Tensor:
     """Runs an all-to-all of equal parts: [destination peer, ...] -> [source peer, ...]. So does its backward."""
-    return _swap(parts, peers.handle)
+    return _all_to_all_op(parts, peers.handle)
 
 
 def all_gather_sequence(x: Tensor, peers: Peers) -> Tensor:
@@ -235,7 +235,7 @@ def as_sequence(stacked: Tensor) -> Tensor:
 
 def reduce_scatter_sequence(x: Tensor, peers: Peers) -> Tensor:
     """Reduce-scatters partial sums along the sequence: [batch, seq, ...] -> [batch, seq / peers, ...]."""
-    return _sum_own(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
+    return _reduce_scatter_op(x.unflatten(1, (peers.size, -1)).transpose(0, 1), peers.handle)
 
 
 def group_of(handle: Tensor) -> dist.ProcessGroup:
@@ -243,21 +243,21 @@ def group_of(handle: Tensor) -> dist.ProcessGroup:
     return torch_internals.group_named(bytes(handle.tolist()).decode().rstrip())
 
 
-@torch.library.custom_op("megatron_pp::stack", mutates_args=())
-def _stack(x: Tensor, handle: Tensor, size: int) -> Tensor:
+@torch.library.custom_op("megatron_pp::all_gather", mutates_args=())
+def _all_gather_op(x: Tensor, handle: Tensor, size: int) -> Tensor:
     transfer = start_all_gather_stacked(x, group_of(handle))
     run_overlapped_work()
     return transfer.finish()
 
 
-@torch.library.custom_op("megatron_pp::swap", mutates_args=())
-def _swap(parts: Tensor, handle: Tensor) -> Tensor:
+@torch.library.custom_op("megatron_pp::all_to_all", mutates_args=())
+def _all_to_all_op(parts: Tensor, handle: Tensor) -> Tensor:
     one_each = [1] * len(parts)
     return start_all_to_all(parts, one_each, one_each, group_of(handle)).wait()
 
 
-@torch.library.custom_op("megatron_pp::sum_own", mutates_args=())
-def _sum_own(parts: Tensor, handle: Tensor) -> Tensor:
+@torch.library.custom_op("megatron_pp::reduce_scatter", mutates_args=())
+def _reduce_scatter_op(parts: Tensor, handle: Tensor) -> Tensor:
     reduction = _start_reduce_scatter(parts, parts.new_empty(parts.shape[1:]), group_of(handle))
     run_overlapped_work()
     return reduction.finish()
@@ -268,11 +268,15 @@ def _save_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.parts = len(inputs[0])
 
 
-_stack.register_fake(lambda x, _handle, size: x.new_empty(size, *x.shape))
-_swap.register_fake(lambda parts, _handle: parts.new_empty(parts.shape))
-_sum_own.register_fake(lambda parts, _handle: parts.new_empty(parts.shape[1:]))
-_stack.register_autograd(lambda ctx, grad: (_sum_own(grad, *ctx.saved_tensors), None, None), setup_context=_save_handle)
-_swap.register_autograd(lambda ctx, grad: (_swap(grad, *ctx.saved_tensors), None), setup_context=_save_handle)
-_sum_own.register_autograd(
-    lambda ctx, grad: (_stack(grad, *ctx.saved_tensors, ctx.parts), None), setup_context=_save_handle
+_all_gather_op.register_fake(lambda x, _handle, size: x.new_empty(size, *x.shape))
+_all_to_all_op.register_fake(lambda parts, _handle: parts.new_empty(parts.shape))
+_reduce_scatter_op.register_fake(lambda parts, _handle: parts.new_empty(parts.shape[1:]))
+_all_gather_op.register_autograd(
+    lambda ctx, grad: (_reduce_scatter_op(grad, *ctx.saved_tensors), None, None), setup_context=_save_handle
+)
+_all_to_all_op.register_autograd(
+    lambda ctx, grad: (_all_to_all_op(grad, *ctx.saved_tensors), None), setup_context=_save_handle
+)
+_reduce_scatter_op.register_autograd(
+    lambda ctx, grad: (_all_gather_op(grad, *ctx.saved_tensors, ctx.parts), None), setup_context=_save_handle
 )

@@ -219,7 +219,7 @@ def _multiply(
     return result if out is None else out.copy_(result)
 
 
-@torch.library.custom_op("megatron_pp::stack_and_multiply", mutates_args=())
+@torch.library.custom_op("megatron_pp::all_gather_and_multiply", mutates_args=())
 def _all_gather_and_multiply(
     own: list[Tensor],
     weight: Tensor,
@@ -248,7 +248,7 @@ def _all_gather_and_multiply(
     return [outputs, *stacks]
 
 
-@torch.library.custom_op("megatron_pp::sum_own_products", mutates_args=())
+@torch.library.custom_op("megatron_pp::multiply_and_reduce_scatter", mutates_args=())
 def _multiply_and_reduce_scatter(
     stacks: list[Tensor],
     weight: Tensor,

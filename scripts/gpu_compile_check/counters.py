@@ -16,9 +16,9 @@ Kind = Literal["matmul", "attention", "communication", "other"]
 
 _KINDS: dict[Kind, str] = {
     "matmul": r"\b((_scaled)?(_grouped)?_?mm(_v2)?|addmm_?|bmm|mm_into_fp32)\b"
-    r"|\b(_add_grouped_weight_gradient|_multiply_groups)\b|quack_gemm|stack_and_multiply|sum_own_products",
+    r"|\b(_add_grouped_weight_gradient|_multiply_groups)\b|quack_gemm|all_gather_and_multiply|multiply_and_reduce_scatter",
     "attention": r"attention",
-    "communication": r"^c10d\.|megatron_pp\.(stack|swap|sum_own)",
+    "communication": r"^c10d\.|megatron_pp\.(all_gather|all_to_all|reduce_scatter)",
 }
 _UPDATED_IN_PLACE = {("_add_grouped_weight_gradient", "total"), ("_softmax_gradient", "logits")}
 _UPDATED_IN_PLACE |= {("_adamw", name) for name in ("masters", "grads", "means", "squares")}
