@@ -69,7 +69,7 @@ def resolve_offline(asked: RequestedExperiment, found: Findings, world_size: int
     If the hub does not answer, the recipe's own architecture stands in for that of its pretrained model.
     """
     cfg = asked.exp.model_cfg
-    warnings = list(found.doubts)
+    warnings = list(found.warnings)
     if found.missing_parent:
         warnings.append(f"{found.missing_parent} holds no checkpoint yet, so the recipe was checked without it")
     try:

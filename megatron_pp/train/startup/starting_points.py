@@ -55,7 +55,7 @@ class Findings(NamedTuple):
     checkpoint: Checkpoint | None = None
     missing_parent: str | None = None
     """The key and value of `branch_from` or `init_from`, if the run needs that checkpoint and none was found."""
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     """A warning for each place that a dry run could not reach."""
 
 
@@ -90,16 +90,18 @@ class StartingPoints:
         It changes nothing, and leaves damage to `find`.
         """
         self._exp.checkpoint_cfg.validate()
-        doubts: list[str] = []
-        if own := self._peek_at(self._own_sources, doubts, self._require_the_mirror):
-            return Findings("resume", own, doubts=tuple(doubts))
+        warnings: list[str] = []
+        if own := self._peek_at(self._own_sources, warnings, self._require_the_mirror):
+            return Findings("resume", own, warnings=tuple(warnings))
         if (parent := self._parent()) is None:
-            return Findings(doubts=tuple(doubts))
-        checkpoint = self._peek_at([self._source_of(parent)], doubts, Found.require_all_listed)
+            return Findings(warnings=tuple(warnings))
+        checkpoint = self._peek_at([self._source_of(parent)], warnings, Found.require_all_listed)
         missing = None if checkpoint else f"{parent.key}={without_credentials(parent.location)}"
-        return Findings(parent.kind, checkpoint, missing, tuple(doubts))
+        return Findings(parent.kind, checkpoint, missing, tuple(warnings))
 
-    def _peek_at(self, sources: list[Source], doubts: list[str], require: Callable[[Found], None]) -> Checkpoint | None:
+    def _peek_at(
+        self, sources: list[Source], warnings: list[str], require: Callable[[Found], None]
+    ) -> Checkpoint | None:
         try:
             found = search(sources, None)
         except DamagedCheckpointError:
@@ -107,7 +109,7 @@ class StartingPoints:
         if self._purpose == "start":
             require(found)
         elif found.unlisted:
-            doubts.append(f"{found.unlisted.problem}, so the recipe was checked without it")
+            warnings.append(f"{found.unlisted.problem}, so the recipe was checked without it")
         return found.checkpoint
 
     def find(self, mesh: Mesh) -> tuple[Kind, Checkpoint | None]:
