@@ -10,6 +10,7 @@ from megatron_pp.errors import CheckpointError
 from megatron_pp.model.decoder import TIED_WEIGHT
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.zero.state_chunks import MASTER_WEIGHTS, WEIGHTS, Chunk, whole_chunk
+from megatron_pp.utils.text import first_few
 
 
 class CheckpointReader:
@@ -31,10 +32,9 @@ class CheckpointReader:
         }
         buffers = dict(self.outline.decoder.named_buffers(remove_duplicate=False))
         if unknown := sorted(stored - self.outline.shapes.keys() - buffers.keys()):
-            more = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
             raise CheckpointError(
-                f"{checkpoint.folder} holds {unknown[0]}{more}, which its model has no place for and which would be "
-                "lost",
+                f"{checkpoint.folder} holds {first_few(unknown, 1)}, which its model has no place for and which "
+                "would be lost",
                 advice="use the release of megatron_pp that saved it",
             )
 

@@ -17,7 +17,7 @@ from megatron_pp.doctor import cluster, machine, training
 from megatron_pp.doctor.finding import Finding
 from megatron_pp.errors import ConfigError, MegatronPPError
 from megatron_pp.fault_tolerance.watchdog.abort_reasons import Member
-from megatron_pp.utils.text import counted
+from megatron_pp.utils.text import counted, first_few
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 _RANK_CHECKS = {
@@ -101,5 +101,4 @@ def _merged(findings_of_ranks: list[tuple[Member, list[Finding]]]) -> Iterator[F
         if len(members) >= len(findings_of_ranks):
             yield finding
         else:
-            others = f" and {len(members) - 1} more" if len(members) > 1 else ""
-            yield finding._replace(text=f"on {members[0]}{others}: {finding.text}")
+            yield finding._replace(text=f"on {first_few(list(map(str, members)), 1)}: {finding.text}")

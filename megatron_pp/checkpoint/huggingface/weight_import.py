@@ -19,6 +19,7 @@ from megatron_pp.model.decoder import VALUE_WEIGHT
 from megatron_pp.model.shard import Stacked
 from megatron_pp.outline import Outline
 from megatron_pp.parallel.zero.state_chunks import Chunk
+from megatron_pp.utils.text import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -114,11 +115,10 @@ class Pretrained:
         }
         for names, fault in ((lacking, "lacks"), (unexpected, "has the unexpected tensor")):
             if names:
-                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 plug_ins = [key for key in LAYER_PLUG_INS if getattr(cfg, key)]
                 fix = f"it has no weights for model_cfg.{plug_ins[0]}, so drop one of the two" if plug_ins else None
                 raise CheckpointError(
-                    f"{KEY}={cfg.pretrained} {fault} {min(names)}{others}",
+                    f"{KEY}={cfg.pretrained} {fault} {first_few(sorted(names), 1)}",
                     advice=fix or "its weights and its config.json must be of one model",
                 )
 

@@ -21,6 +21,7 @@ from megatron_pp.model.modules.layers import RMSNorm
 from megatron_pp.model.modules.rope import rotary_width
 from megatron_pp.model.moe.experts import Experts
 from megatron_pp.outline import Outline, layer_of
+from megatron_pp.utils.text import first_few
 
 EMBEDDING = "embedding.word_embeddings.weight"
 
@@ -141,10 +142,9 @@ class WeightMap:
         """The source of each router's selection bias, or None for a router that had none."""
         used = {key for source in (*self.sources, *self.biases.values()) if source for key in source.keys}
         if unused := sorted(weights - used):
-            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             fix = "set model_cfg.mtp.num_layers" if unused[0].startswith("mtp.") else _FIX
             raise CheckpointError(
-                f"{folder.path} holds {unused[0]}{more}, which the model has no place for", advice=fix
+                f"{folder.path} holds {first_few(unused, 1)}, which the model has no place for", advice=fix
             )
 
     def _sources_of(self, name: str) -> Iterator[Source]:
