@@ -16,7 +16,12 @@ from megatron_pp.experiment.model import outline_of
 from megatron_pp.plan.auto import dry_run_plan, require_a_layout
 from megatron_pp.plan.vocabulary import with_vocabulary
 from megatron_pp.train.startup.default_folder import existing_default_folder
-from megatron_pp.train.startup.describe import describe_batch_schedule, describe_model, warnings_of_export
+from megatron_pp.train.startup.describe import (
+    describe_batch_schedule,
+    describe_model,
+    describe_random_base,
+    warnings_of_export,
+)
 from megatron_pp.train.startup.prepare import naming_a_missing_parent, resolved_for_run
 from megatron_pp.train.startup.same_weights import require_same_weights
 from megatron_pp.train.startup.start import Start, check_start, start_at
@@ -59,7 +64,8 @@ def dry_run(experiment: Experiment, world_size: int) -> str:
         if plan:
             adopt_plan(exp, plan.choice.settings)
             world_size = plan.choice.ranks
-    notes += [*describe_model(exp, world_size, None), *describe_batch_schedule(exp, start.batch_schedule)]
+    notes += [*describe_model(exp, world_size, None), *describe_random_base(exp, start)]
+    notes += describe_batch_schedule(exp, start.batch_schedule)
     return exp.to_yaml() + "\n".join(f"# {note}" for note in [*notes, *(f"warning: {warning}" for warning in warnings)])
 
 

@@ -26,6 +26,11 @@ def test_a_lora_run_says_that_its_base_is_random(tmp_path, dataset, caplog):
     assert "model_cfg.pretrained" in line and "checkpoint_cfg.init_from" in line
 
 
+def test_a_dry_run_says_so_too(tmp_path, dataset, capsys):
+    lm_trainer.main(tiny_experiment(dataset, tmp_path / "run"), ["lora.rank=2", "--dry-run"])
+    assert "\n# base model: random weights" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
