@@ -134,8 +134,9 @@ class Assets:
         distinct = {(record.vocabulary, *record.added_tokens.items()): record for record in records if record.tokenizer}
         files = {name: content for name, content in self.files.items() if name != _RECORDS_FILE}
         if distinct:
+            # What describes the text files is left out. A note may name one whose name is not UTF-8.
             files[_RECORDS_FILE] = msgspec.json.encode(
-                [msgspec.structs.replace(record, files=[]) for record in distinct.values()]
+                [msgspec.structs.replace(record, files=[], notes={}) for record in distinct.values()]
             )
         return replace(self, files=files)
 

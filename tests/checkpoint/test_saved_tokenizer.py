@@ -1,6 +1,7 @@
 """A checkpoint is self-contained: it has its tokenizer, chat template and stop tokens."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -126,3 +127,12 @@ def test_the_export_stops_at_what_training_ended_responses_with(tmp_path, is_pre
     generation = transformers.GenerationConfig.from_pretrained("exported")
     assert theirs.chat_template == tokenizer.chat_template and generation.temperature == 0.6
     assert generation.eos_token_id == config.eos_token_id == [theirs.convert_tokens_to_ids("<end>"), 1]
+
+
+def test_a_note_that_names_a_file_in_latin_1_does_not_stop_a_save(tmp_path):
+    (tmp_path / os.fsdecode(b"caf\xe9.txt")).touch()
+    words = save_tokenizer(tmp_path / "words")
+    cli.main(["preprocess", "*.txt", "--tokenizer", str(words), "--output", "tokens"])
+    run(experiment("run", "num_layers=1", "val_fraction=0", "eval_interval=0", data="tokens"))
+    (record,) = json.loads((tmp_path / "run/checkpoints/step_1/token_data/records.json").read_text())
+    assert record["tokenizer"] == str(words)
