@@ -133,6 +133,7 @@ def test_a_note_that_names_a_file_in_latin_1_does_not_stop_a_save(tmp_path):
     (tmp_path / os.fsdecode(b"caf\xe9.txt")).touch()
     words = save_tokenizer(tmp_path / "words")
     cli.main(["preprocess", "*.txt", "--tokenizer", str(words), "--output", "tokens"])
+    shutil.rmtree(words)  # so that the checkpoint keeps the record, in place of the tokenizer
     run(experiment("run", "num_layers=1", "val_fraction=0", "eval_interval=0", data="tokens"))
     (record,) = json.loads((tmp_path / "run/checkpoints/step_1/token_data/records.json").read_text())
     assert record["tokenizer"] == str(words)
