@@ -6,8 +6,8 @@ That is the peak of tensor memory on the fullest rank, above the weights, the gr
 import argparse
 
 import torch
-from bench_common import MIB, RankGroup, hardware
-from bench_short import parse_with_short_form
+from harness.common import MIB, RankGroup, hardware
+from harness.short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
 from megatron_pp.device.tensor_memory import tensor_memory

@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 
 import transformers
-from bench_common import hardware
-from bench_process import measure
-from bench_short import parse_with_short_form
+from harness.common import hardware
+from harness.process import measure
+from harness.short import parse_with_short_form
 
 from megatron_pp.data.readers.documents import standard_library_files
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import torch
-from bench_common import MIB, Remote, hardware, median_and_range
-from bench_short import parse_with_short_form
+from harness.common import MIB, Remote, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, cli
 from megatron_pp.device.accelerator import HOST, peak_memory_bytes

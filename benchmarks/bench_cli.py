@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench_short import parse_with_short_form
+from harness.short import parse_with_short_form
 
 _OURS = ["-m", "megatron_pp"]
 _COMMANDS = {

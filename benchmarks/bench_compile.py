@@ -8,9 +8,9 @@ import os
 import statistics
 import tempfile
 
-from bench_common import Remote, hardware, median_and_range
-from bench_short import parse_with_short_form
 from bench_stages import TimedModel
+from harness.common import Remote, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig
 from megatron_pp.device.accelerator import select_device

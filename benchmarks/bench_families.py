@@ -7,8 +7,8 @@ eager and compiled. `--scale 2` doubles every width. The short form has only its
 import argparse
 from dataclasses import replace
 
-from bench_common import Remote, hardware, parse_sizes
-from bench_trainers import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, time_in_turns
+from harness.common import Remote, hardware, parse_sizes
+from harness.trainers import PRECISIONS, Ours, PeerSetting, Transformers, competitive, print_ratio, time_in_turns
 
 from megatron_pp import MegatronPPModelConfig, load_recipe
 from megatron_pp.experiment.model import resolve_model

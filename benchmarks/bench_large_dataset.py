@@ -16,9 +16,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from bench_common import MIB, hardware
-from bench_process import measure
-from bench_short import parse_with_short_form
+from harness.common import MIB, hardware
+from harness.process import measure
+from harness.short import parse_with_short_form
 
 from megatron_pp.checkpoint.manifest import Manifest
 from megatron_pp.data.formats.indexed_dataset import INDEX_HEADER, INDEX_MAGIC

@@ -6,8 +6,8 @@ Logit memory is the peak above that of the same model stepping on 8 tokens.
 import argparse
 
 import torch
-from bench_common import MIB, Remote, hardware
-from bench_short import parse_with_short_form
+from harness.common import MIB, Remote, hardware
+from harness.short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
 from megatron_pp.device.accelerator import peak_memory_bytes

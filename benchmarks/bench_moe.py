@@ -2,15 +2,15 @@
 
 The peers run under each of their expert implementations and precisions that a short trial finds competitive, and in
 bf16 also compiled. Full training and `per_projection` are also compared with their floor, the lower bound of
-bench_floor.py. The short form leaves out the PErFT adapters, and all but the peers' fastest eager setting with
+harness/floor.py. The short form leaves out the PErFT adapters, and all but the peers' fastest eager setting with
 `grouped_mm`.
 """
 
 from dataclasses import replace
 
-from bench_common import Remote, hardware
-from bench_floor import floor
-from bench_trainers import (
+from harness.common import Remote, hardware
+from harness.floor import floor
+from harness.trainers import (
     PRECISIONS,
     Ours,
     PeerSetting,

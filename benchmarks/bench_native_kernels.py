@@ -28,9 +28,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from bench_common import hardware, median_and_range
-from bench_short import parse_with_short_form
-from bench_trainers import OPTIM, SEED
+from harness.common import hardware, median_and_range
+from harness.short import parse_with_short_form
+from harness.trainers import OPTIM, SEED
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig, PackedModel, ParallelConfig, load_recipe

@@ -19,8 +19,8 @@ import time
 from typing import Any, NamedTuple
 
 import torch
-from bench_common import RankGroup, hardware, median_and_range
-from bench_short import parse_with_short_form
+from harness.common import RankGroup, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 from megatron_pp import CompileConfig, MegatronPPModelConfig, MoEConfig, OptimConfig, PackedModel, ParallelConfig
 

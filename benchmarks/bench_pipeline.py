@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench_common import MIB, RankFailure, RankGroup, hardware, median_and_range, usable_cores
-from bench_peer_deepspeed import DeepSpeed
-from bench_peer_megatron import MegatronCore
-from bench_peer_torchtitan import Torchtitan
-from bench_peer_transformers import Ddp, StockPipeline, pipelined
-from bench_short import parse_with_short_form
-from bench_trainers import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config, workload
+from harness.common import MIB, RankFailure, RankGroup, hardware, median_and_range, usable_cores
+from harness.short import parse_with_short_form
+from harness.trainers import PRECISIONS, WARM_UP_STEPS, Ours, PeerSetting, Transformers, model_config, workload
+from peers.deepspeed import DeepSpeed
+from peers.megatron import MegatronCore
+from peers.torchtitan import Torchtitan
+from peers.transformers import Ddp, StockPipeline, pipelined
 
 from megatron_pp import MegatronPPError, MegatronPPModelConfig
 from megatron_pp.config.parallel import layers_as_text

@@ -19,9 +19,9 @@ import pyarrow.parquet
 import tokenizers
 import transformers
 from backports import zstd
-from bench_common import MIB, hardware
-from bench_process import measure
-from bench_short import parse_with_short_form
+from harness.common import MIB, hardware
+from harness.process import measure
+from harness.short import parse_with_short_form
 
 from megatron_pp.data.formats.indexed_dataset import IndexedStream
 from megatron_pp.data.readers.documents import standard_library_files

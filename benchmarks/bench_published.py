@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench_common import MIB, Remote, hardware, median_and_range, usable_cores
-from bench_short import parse_with_short_form
-from bench_trainers import OPTIM, WARM_UP_STEPS, PeerSetting, fused_adamw
+from harness.common import MIB, Remote, hardware, median_and_range, usable_cores
+from harness.short import parse_with_short_form
+from harness.trainers import OPTIM, WARM_UP_STEPS, PeerSetting, fused_adamw
 from torch import Tensor
 
 from megatron_pp import LoRAConfig, MegatronPPModelConfig, PackedModel, apply_lora_to_model

@@ -14,8 +14,8 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from bench_common import RankGroup, hardware, median_and_range
-from bench_short import parse_with_short_form
+from harness.common import RankGroup, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 from megatron_pp import Callback, Run, lm_trainer, load_recipe
 from megatron_pp.autotune.choice import choose_kernels

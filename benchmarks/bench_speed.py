@@ -1,12 +1,12 @@
 """Trains one dense model with megatron_pp and with transformers, eager and compiled; prints speed and memory.
 
-Both are also compared with the floor, the lower bound of bench_floor.py. The short form has only compiled transformers,
-in its fastest precision.
+Both are also compared with the floor, the lower bound of harness/floor.py. The short form has only compiled
+transformers, in its fastest precision.
 """
 
-from bench_common import Remote, hardware
-from bench_floor import floor
-from bench_trainers import (
+from harness.common import Remote, hardware
+from harness.floor import floor
+from harness.trainers import (
     Ours,
     PeerSetting,
     Transformers,

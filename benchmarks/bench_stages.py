@@ -11,8 +11,8 @@ import time
 from dataclasses import replace
 
 import torch
-from bench_common import RankGroup, hardware, median_and_range
-from bench_short import parse_with_short_form
+from harness.common import RankGroup, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel, ParallelConfig
 from megatron_pp.config.parallel import layers_as_text

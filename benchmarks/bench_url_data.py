@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from bench_common import Remote, hardware, median_and_range
-from bench_short import parse_with_short_form
+from harness.common import Remote, hardware, median_and_range
+from harness.short import parse_with_short_form
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 

@@ -9,11 +9,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from bench_common import MIB, RankGroup, hardware, median_and_range
-from bench_peer_transformers import Fsdp
 from bench_pipeline import Entry, Trials, competitive_precisions, time_in_turns
-from bench_short import parse_with_short_form
-from bench_trainers import PRECISIONS, Ours, PeerSetting, model_config
+from harness.common import MIB, RankGroup, hardware, median_and_range
+from harness.short import parse_with_short_form
+from harness.trainers import PRECISIONS, Ours, PeerSetting, model_config
+from peers.transformers import Fsdp
 
 from megatron_pp import Experiment, MegatronPPModelConfig, ParallelConfig, lm_trainer
 from megatron_pp.config.overrides.apply import apply_overrides

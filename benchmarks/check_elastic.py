@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 from check_slurm import CHECKOUT, MEGATRON_PP, OUTAGE_SECONDS, Job, chosen_cases, require, scratch_with
+from harness.private_slurm import Cluster, output_of, private_slurm, signal_all, wait_until
 from kill_and_resume import LOSS_TOLERANCE, NORM_TOLERANCE, largest_differences
-from private_slurm import Cluster, output_of, private_slurm, signal_all, wait_until
 
 NODES, MOST_SECONDS = ("node1", "node2", "node3"), 120
 UNBROKEN = Path("unbroken")

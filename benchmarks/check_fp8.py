@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from bench_short import parse_with_short_form
+from harness.short import parse_with_short_form
 
 from megatron_pp import lm_trainer, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides

@@ -4,7 +4,7 @@ import argparse
 import time
 
 import torch.distributed as dist
-from bench_common import Remote, hardware
+from harness.common import Remote, hardware
 
 from megatron_pp import PackedModel
 from megatron_pp.device.accelerator import HOST, peak_memory_bytes

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from bench_short import parse_with_short_form
+from harness.short import parse_with_short_form
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 

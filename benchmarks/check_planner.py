@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from bench_common import RankGroup, hardware
-from bench_short import parse_with_short_form
+from harness.common import RankGroup, hardware
+from harness.short import parse_with_short_form
 
 from megatron_pp import ConfigError, Experiment, PackedModel
 from megatron_pp.config.overrides.apply import apply_overrides
@@ -89,7 +89,7 @@ def draw_run(seed: int, most_ranks: int) -> tuple[int, list[str], Experiment]:
 def counting_tensors_of_new_processes() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         if not visible_gpus():
-            source, library = Path(__file__).with_name("tensor_peak.cpp"), f"{folder}/tensor_peak.so"
+            source, library = Path(__file__).parent / "harness" / "tensor_peak.cpp", f"{folder}/tensor_peak.so"
             subprocess.run(["g++", "-O2", "-std=c++17", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
             os.environ["LD_PRELOAD"] = library
         yield

@@ -27,9 +27,9 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from bench_short import parse_with_short_form
-from check_servers_cases import BASES, FAMILIES, SIZES, VOCAB, adapter_targets, variants_of
+from harness.short import parse_with_short_form
 from safetensors.torch import load_file, save_file
+from servers.cases import BASES, FAMILIES, SIZES, VOCAB, adapter_targets, variants_of
 
 from megatron_pp import Experiment, MegatronPPModelConfig, OptimConfig, PackedModel, cli
 from megatron_pp.config.overrides.apply import apply_overrides
@@ -162,7 +162,7 @@ def run_servers(jobs: dict[str, Job], environments: Path, root: Path) -> dict[st
     for server in SERVERS:
         own = {name: job._asdict() for name, job in jobs.items() if server in job.servers}
         (root / f"{server}_jobs.json").write_text(json.dumps(own))
-        script = Path(__file__).with_name(f"check_servers_{server}.py")
+        script = Path(__file__).parent / "servers" / f"{server}_worker.py"
         command = [environments / server / "bin/python", script, f"{server}_jobs.json", f"{server}_outcomes.json"]
         variables = os.environ | ENVIRONMENT | {"XDG_CACHE_HOME": str(environments / "cache"), "TMPDIR": str(root)}
         with (root / f"{server}.log").open("w") as log:

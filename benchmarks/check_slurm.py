@@ -18,8 +18,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from harness.private_slurm import Cluster, output_of, private_slurm, wait_until
 from kill_and_resume import curve, newest_step
-from private_slurm import Cluster, output_of, private_slurm, wait_until
 
 STEPS, NODES = 32, ("node1", "node2")
 OUTAGE_SECONDS = 30

@@ -14,7 +14,7 @@ import time
 import psutil
 import torch
 import torch.distributed as dist
-from bench_common import MIB, hardware
+from harness.common import MIB, hardware
 
 from megatron_pp import (
     Callback,

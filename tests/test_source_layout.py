@@ -9,7 +9,8 @@ MOST_MODULES = 20
 
 
 def test_no_folder_but_families_has_over_twenty_modules():
-    counts = {init.parent: len(list(init.parent.glob("*.py"))) for init in PACKAGE.rglob("__init__.py")}
+    packages = [init.parent for top in (PACKAGE, ROOT / "tests") for init in top.rglob("__init__.py")]
+    counts = {package: len(list(package.glob("*.py"))) for package in packages}
     assert [folder.name for folder, count in counts.items() if count > MOST_MODULES] == ["families"]
 
 

@@ -1,7 +1,7 @@
 """Times torchtitan 0.2's own trainer on the work of scripts/profile_step.py. That release runs on torch 2.11.
 
 It gets its fastest ordinary settings: compiled blocks and loss, bf16 for weights, gradients and AdamW's moments,
-PyTorch's fused AdamW, and no activation checkpointing. benchmarks/bench_peer_torchtitan.py is for release 0.3, whose
+PyTorch's fused AdamW, and no activation checkpointing. benchmarks/peers/torchtitan.py is for release 0.3, whose
 API differs.
 """
 

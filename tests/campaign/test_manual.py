@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import megatron_pp
 from megatron_pp import lm_trainer, load_recipe
 from megatron_pp.config.overrides.apply import apply_overrides
-from tests.doc_commands import (
+from tests.docs.doc_commands import (
     NO_MONITORING,
     as_invocation,
     code_blocks,

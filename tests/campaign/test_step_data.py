@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from megatron_pp import cli
-from tests.doc_commands import output_in
+from tests.docs.doc_commands import output_in
 from tests.helpers import ROOT, recording_batches, run, tiny_experiment
 from tests.train import plug_ins
 

@@ -8,7 +8,7 @@ import transformers
 from megatron_pp.data.tokenize.token_bytes import bytes_of_tokens
 from megatron_pp.data.tokenize.tokenizer import load_tokenizer
 from tests.data.test_tokenizer_folders import sentencepiece_folder, vocab_and_merges_folder
-from tests.doc_commands import output_in
+from tests.docs.doc_commands import output_in
 from tests.helpers import PP2, error_of, run, tiny_experiment, train, write_dataset
 
 TEXTS = {"short": ["Un caf\u00e9, s'il vous pla\u00eet.", "The end."], "long": ["import os\n" * 5]}

@@ -28,7 +28,7 @@ from megatron_pp.cli import parse
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.train.startup.default_folder import default_folder
 from megatron_pp.train.state.identity import RequestedExperiment
-from tests.doc_commands import (
+from tests.docs.doc_commands import (
     HAVE_THEIR_OWN_TESTS,
     NO_MONITORING,
     Invocation,

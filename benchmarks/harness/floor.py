@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import torch
-from bench_common import Remote
-from bench_trainers import TimedTrainer, fused_adamw
 from torch import Tensor
 from torch.nn.functional import grouped_mm, scaled_dot_product_attention
 
+from harness.common import Remote
+from harness.trainers import TimedTrainer, fused_adamw
 from megatron_pp import MegatronPPModelConfig
 from megatron_pp.device.accelerator import synchronize
 from megatron_pp.kernels.linear.matmul import compute_dtype

@@ -8,11 +8,11 @@ import os
 
 import torch
 import torch.distributed as dist
-from bench_peer_transformers import Stage, mean_loss, split_for, targets_of
-from bench_trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model
+from harness.trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig
+from peers.transformers import Stage, mean_loss, split_for, targets_of
 
 
 class DeepSpeed(TimedTrainer):

@@ -6,9 +6,8 @@
 import tempfile
 from unittest import mock
 
-import check_servers_kernels as kernels
+import plain_kernels as kernels
 import torch
-from check_servers_worker import serve_jobs
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
@@ -29,6 +28,7 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from worker_loop import serve_jobs
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layer: nn.Module, *_: object, sinks: Tensor | None = None, **__) -> Tensor:

@@ -11,8 +11,8 @@ import time
 from typing import Any
 
 import torch
-from bench_common import MIB, Remote, median_and_range, parse_sizes
 
+from harness.common import MIB, Remote, median_and_range, parse_sizes
 from megatron_pp import MegatronPPModelConfig, OptimConfig, PackedModel
 from megatron_pp.checkpoint.huggingface.exported_tensors import exported_tensors
 from megatron_pp.device.accelerator import peak_memory_bytes, select_device, synchronize

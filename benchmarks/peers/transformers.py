@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model, workload
+from harness.trainers import OPTIM, PeerSetting, TimedTrainer, fused_adamw, transformers_model, workload
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh

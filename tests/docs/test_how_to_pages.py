@@ -6,7 +6,7 @@ import transformers
 
 from megatron_pp import Family, PackedModel
 from megatron_pp.config.schema.plugins import PlugIn
-from tests.doc_commands import HAVE_THEIR_OWN_TESTS, code_blocks
+from tests.docs.doc_commands import HAVE_THEIR_OWN_TESTS, code_blocks
 from tests.helpers import ROOT, VOCAB, random_batch, tiny_model
 
 HOW_TO = [page for page in sorted(ROOT.glob("docs/how-to/*.md")) if page.name not in HAVE_THEIR_OWN_TESTS]

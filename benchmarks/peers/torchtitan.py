@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_peer_transformers import split_for, targets_of
-from bench_trainers import BETAS, OPTIM, TimedTrainer, initial_weights
+from harness.trainers import BETAS, OPTIM, TimedTrainer, initial_weights
 from torch import Tensor
 from torch.distributed.tensor import distribute_tensor
 
 from megatron_pp import MegatronPPModelConfig
+from peers.transformers import split_for, targets_of
 
 SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B"}
 

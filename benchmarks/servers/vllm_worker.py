@@ -6,9 +6,8 @@
 import tempfile
 from unittest import mock
 
-import check_servers_kernels as kernels
+import plain_kernels as kernels
 import torch
-from check_servers_worker import serve_jobs
 from torch import Tensor, nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
@@ -28,6 +27,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+from worker_loop import serve_jobs
 
 _ACTIVATIONS = {"silu": SiluAndMul, "swigluoai": SwigluOAIAndMul}
 

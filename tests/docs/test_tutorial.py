@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.doc_commands import (
+from tests.docs.doc_commands import (
     as_invocation,
     output_of,
     output_of_script,

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_short import parse_with_short_form
 
+from harness.short import parse_with_short_form
 from megatron_pp.device.accelerator import backend_for, deprioritize_gloo_threads, device_name, select_device
 from megatron_pp.distributed.process_group import tune_process
 from megatron_pp.kernels.linear.matmul import CPU_MULTIPLIES_BF16

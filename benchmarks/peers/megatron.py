@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from bench_peer_transformers import split_for, targets_of
-from bench_trainers import BETAS, OPTIM, SEED, TimedTrainer, initial_weights
+from harness.trainers import BETAS, OPTIM, SEED, TimedTrainer, initial_weights
 from torch import Tensor
 
 from megatron_pp import MegatronPPModelConfig
 from megatron_pp.device.accelerator import to_device
+from peers.transformers import split_for, targets_of
 
 
 def transformer_config(cfg: MegatronPPModelConfig, split: list[range], pp: int) -> Any:

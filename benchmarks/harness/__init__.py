@@ -1,0 +1,1 @@
+"""What the benchmarks and the long checks share. The commands themselves are in the folder above."""
