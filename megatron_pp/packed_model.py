@@ -33,7 +33,7 @@ from megatron_pp.config.schema.dtypes import to_dtype
 from megatron_pp.distributed.collectives import may_outlast_the_call
 from megatron_pp.distributed.mesh import Mesh
 from megatron_pp.errors import ConfigError, DataError, TrainingError
-from megatron_pp.experiment.model import resolve_model
+from megatron_pp.experiment.model import resolve_model, resolve_model_with_outline
 from megatron_pp.kernels.problem import Problem
 from megatron_pp.model.batch_keys import refuse_unread_loss_keys
 from megatron_pp.model.float16_module import Float16Module
@@ -102,13 +102,14 @@ class PackedModel:
         kept_fp8_recipe: FP8Recipe | None = None,
     ) -> None:
         already_resolved = model_cfg if run_folder else None  # the trainer passes a resolved config
-        self.model_cfg = cfg = resolve_model(model_cfg, base.model_cfg if base else already_resolved)
+        cfg, outline = resolve_model_with_outline(model_cfg, base.model_cfg if base else already_resolved)
+        self.model_cfg = cfg
         if cfg.parallel.awaits_a_plan:
             raise ConfigError(
                 "model_cfg.parallel.auto needs the size of a batch, which only the trainer knows",
                 advice="unset it, and name a layout. `megatron-pp plan --search` lists those that fit",
             )
-        outline = Outline(cfg)
+        outline = outline or Outline(cfg)
         if optim_cfg is not None:
             optim_cfg = optim_cfg.resolved()
             check_decay_embedding(optim_cfg, outline.trained)

@@ -30,6 +30,13 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
     What `pretrained` and `lora.adapter` set is taken from `saved` if that names the same ones, so their files may be
     gone.
     """
+    return resolve_model_with_outline(asked, saved)[0]
+
+
+def resolve_model_with_outline(
+    asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | None = None
+) -> tuple[MegatronPPModelConfig, Outline | None]:
+    """Returns what `resolve_model` does, and the outline that its checks built, if that is of this very config."""
     cfg = asked = with_checked_urls(checked(MegatronPPModelConfig, asked, "model_cfg"), "model_cfg")
     require_plug_ins(cfg, "model_cfg")
     if cfg.pretrained is not None:
@@ -45,7 +52,7 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
         _take_from_adapter(cfg, cfg.lora, saved)
     if cfg.pretrained or (cfg.lora and cfg.lora.adapter):
         require_honoured(asked, cfg)
-    outline = outline_of(cfg)
+    outline = Outline(cfg) if cfg.vocab_size else outline_of(cfg)
     require_sound_modules(outline)
     require_parallel_support(outline.distinct_layers, cfg.parallel)
     if outline.targets:
@@ -56,7 +63,8 @@ def resolve_model(asked: MegatronPPModelConfig, saved: MegatronPPModelConfig | N
     if cfg.moe and cfg.lora and not _trains_routers(outline):
         # A router's losses would only bend the adapters below it towards sending tokens elsewhere.
         fill(cfg.moe, "default", **{key: 0.0 for key in MOE_TRAINING_KEYS if is_open(cfg.moe, key)})
-    return cfg
+        return cfg, None
+    return cfg, outline if cfg.vocab_size else None
 
 
 def _trains_routers(outline: Outline) -> bool:
