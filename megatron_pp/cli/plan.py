@@ -27,10 +27,12 @@ from megatron_pp.plan.search import search
 from megatron_pp.plan.vocabulary import vocabulary_without_data
 from megatron_pp.train.startup.starting_points import StartingPoints
 from megatron_pp.train.state.identity import RequestedExperiment
+from megatron_pp.utils.garbage_collection import collector_paused
 
 _LAYOUTS_SHOWN = 5
 
 
+@collector_paused()  # a plan leaves little garbage, and each full collection scans all of torch
 def run(args: argparse.Namespace) -> None:
     for name in ("gpus", "memory_gb", "host_memory_gb", "gpus_per_node", "efficiency"):
         most = 1 if name == "efficiency" else math.inf

@@ -216,7 +216,8 @@ def _mfu(estimate: Estimate) -> float:
     cfg = estimate.exp.model_cfg
     peak = estimate.ranks * estimate.hardware.flops[cfg.params_dtype]
     seq_len = estimate.exp.heaviest_batching().seq_len
-    return _tokens_per_s(estimate) * FlopCount(cfg, seq_len).per_token(seq_len) / peak
+    flops = FlopCount(cfg, seq_len, estimate.inventory.outline).per_token(seq_len)
+    return _tokens_per_s(estimate) * flops / peak
 
 
 def _table(rows: list[list[str]], left: int) -> list[str]:

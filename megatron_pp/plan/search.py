@@ -35,6 +35,7 @@ from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.throughput import stage_seconds
 from megatron_pp.plan.weights import inventory_of
+from megatron_pp.utils.garbage_collection import collector_paused
 
 MICRO_BATCH_SIZES = (1, 2, 4, 8)
 _RECOMPUTE: tuple[Literal["none", "selective", "full"], ...] = ("none", "selective", "full")
@@ -51,6 +52,7 @@ class Candidate(NamedTuple):
     ranks: int
 
 
+@collector_paused()  # simulations make millions of tuples, and no cycles
 def search(exp: Experiment, ranks: int, hardware: Hardware, count: int, keeps_degrees: bool = False) -> list[Estimate]:
     """Returns the `count` fastest layouts that fit, each with other degrees. The global batch stays as it is.
 
@@ -160,7 +162,8 @@ def _refined(rough: Estimate) -> Estimate:
     for each in [exp, searched] if cfg.parallel.pp > 1 else []:
         with contextlib.suppress(ConfigError):  # it is just over model_cfg.parallel.memory_limit_gb
             estimates.append(Estimate(each, rough.ranks, rough.hardware, rough.inventory))
-    return min((each for each in estimates if each.fits), key=lambda each: each.speed.step, default=rough)
+    fastest_first = sorted(estimates, key=lambda each: each.speed.step)
+    return next((each for each in fastest_first if each.fits), rough)
 
 
 def _most_promising_first(

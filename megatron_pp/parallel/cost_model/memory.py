@@ -59,7 +59,15 @@ class RankMemory(NamedTuple):
 
     def plus(self, other: Sequence[float], times: float = 1) -> "RankMemory":
         """Returns this plus `times` times `other`, field by field."""
-        return RankMemory._make([mine + times * theirs for mine, theirs in zip(self, other, strict=True)])
+        weights, gradients, optimizer, activations, logits, host = other  # a loop would slow a search down
+        return RankMemory(
+            self.weights + times * weights,
+            self.gradients + times * gradients,
+            self.optimizer + times * optimizer,
+            self.activations + times * activations,
+            self.logits + times * logits,
+            self.host + times * host,
+        )
 
 
 class _Profile(NamedTuple):
@@ -68,6 +76,8 @@ class _Profile(NamedTuple):
     change: RankMemory
     peak: RankMemory
 
+
+_NO_CHANGE = _Profile(RankMemory(), RankMemory())
 
 _ProfiledStep = tuple[Send | Receive | list[Action], _Profile]
 
@@ -104,6 +114,7 @@ class MemoryModel:
         """The reshard policy that takes the least device memory."""
         self._effects: dict[tuple[str, FSDPUnit], RankMemory] = {}
         self._profiles: dict[object, _Profile] = {}
+        self._compute_profiles: dict[tuple[str, int, int], _Profile] = {}
 
     def _needs_of(self, head_use: HeadUse, train: bool, lowest_trained_layer: int) -> StageNeeds:
         last = len(self._sublayers) - 1
@@ -181,6 +192,7 @@ class MemoryModel:
         now = self._at_rest(rank)
         peak = now.plus(RankMemory(optimizer=max(self.state[rank].updating, self._tied_gradient_bytes(rank))))
         most_on_host = now.host
+        hidden_states = RankMemory(activations=self.hidden_state_bytes)
         waiting = 0  # the hidden states and gradients that wait to be used or sent
         sending = 0  # those that were sent, and that the runner still holds
         last_stage = len(self._ranks) - 1
@@ -194,23 +206,22 @@ class MemoryModel:
                 sending = min(sending + 1, SENDS_HELD)
             else:
                 # From here on, a forward's input counts among its first layer's activations.
-                waiting -= sum(action.kind == "F" and action.stage > 0 for action in step)
-                moments = [now.plus(profile.peak)]
+                for action in step:
+                    if action.kind == "F" and action.stage > 0:
+                        waiting -= 1
+                highest = now.plus(profile.peak)
+                most_on_host = max(most_on_host, highest.host)
                 if index in reducing:
                     buffer, share_done = self._first_gloo_buffer(reducing[index])
-                    during = moments[0] if share_done < 1 else now
-                    moments.append(during.plus(profile.change, share_done).plus(buffer))
+                    during = highest if share_done < 1 else now
+                    highest = _higher(highest, during.plus(profile.change, share_done).plus(buffer))
                     now = now.plus(buffer)
-                moment = max(moments, key=_total).plus(
-                    RankMemory(activations=self.hidden_state_bytes), waiting + sending
-                )
-                peak = max(peak, moment, key=_total)
-                most_on_host = max(most_on_host, moments[0].host)
+                peak = _higher(peak, highest.plus(hidden_states, waiting + sending))
                 now = now.plus(profile.change)
                 for action in step:
                     if action.kind in "BI" and action.stage < last_stage:
                         waiting -= 1
-                    if action.result and 0 <= action.result.to_stage <= last_stage:
+                    if (result := action.result) and 0 <= result.to_stage <= last_stage:
                         waiting += 1
         return peak._replace(host=most_on_host)
 
@@ -246,17 +257,16 @@ class MemoryModel:
 
     def _profiled_steps(self, program: Program, policy: ReshardPolicy) -> Iterator[_ProfiledStep]:
         """Yields each send, receive and list of actions that run together, with its profile."""
-        steps = with_layer_steps(program, self.needs, self.cfg.parallel, policy) if self.cfg.has_fsdp_ops else program
+        has_fsdp_ops = self.cfg.has_fsdp_ops
+        steps = with_layer_steps(program, self.needs, self.cfg.parallel, policy) if has_fsdp_ops else program
         layer_steps = (step for step in steps if isinstance(step, LayerStep))
         others = (step for step in steps if not isinstance(step, LayerStep))
         for step in others:
             if not isinstance(step, Action):
-                yield step, _Profile(RankMemory(), RankMemory())
+                yield step, _NO_CHANGE
                 continue
             actions = [step, cast(Action, next(others))] if isinstance(step, Overlapped) else [step]
-            count = (
-                sum(len(self.needs[action.stage][action.kind]) for action in actions) if self.cfg.has_fsdp_ops else 0
-            )
+            count = sum(len(self.needs[action.stage][action.kind]) for action in actions) if has_fsdp_ops else 0
             yield actions, self._profile(actions, list(itertools.islice(layer_steps, count)))
 
     def _alone(self, kind: str, stage: int) -> _Profile:
@@ -267,8 +277,8 @@ class MemoryModel:
         """Returns the profile of actions that run together. If `layer_steps` is empty, they have no FSDP ops."""
         # The key leaves out the micro-batch, which is all that most actions differ in.
         key = (
-            tuple((action.kind, action.stage) for action in actions),
-            tuple(tuple((op.kind, op.unit) for op in step.ops) for step in layer_steps),
+            tuple([(action.kind, action.stage) for action in actions]),
+            tuple([(index, op.kind, op.unit) for index, step in enumerate(layer_steps) for op in step.ops]),
         )
         if key not in self._profiles:
             if not layer_steps:
@@ -288,10 +298,16 @@ class MemoryModel:
             for op in step.ops:
                 now = now.plus(self._effect(op))
                 most_on_host = max(most_on_host, now.host)
-            current[step.action.kind] = self._compute_profile(step)
+            key = step.action.kind, step.action.stage, step.position
+            if key not in self._compute_profiles:
+                self._compute_profiles[key] = self._compute_profile(step)
+            current[step.action.kind] = self._compute_profiles[key]
             for running in current.values():
-                paused = next((other.peak for other in current.values() if other is not running), RankMemory())
-                peak = max(peak, now.plus(running.peak).plus(paused, _HELD_IN_A_PAUSE), key=_total)
+                moment = now.plus(running.peak)
+                for paused in current.values():
+                    if paused is not running:
+                        moment = moment.plus(paused.peak, _HELD_IN_A_PAUSE)
+                peak = _higher(peak, moment)
         for profile in current.values():
             now = now.plus(profile.change)
         return _Profile(now, peak._replace(host=most_on_host))
@@ -347,5 +363,6 @@ def _change_and_peak(part: PartBytes, kind: str) -> tuple[float, float]:
     return -part.kept, part.backward
 
 
-def _total(memory: RankMemory) -> float:
-    return memory.total
+def _higher(first: RankMemory, second: RankMemory) -> RankMemory:
+    """Returns the one with more bytes on the device, or the first if they tie."""
+    return second if second.total > first.total else first

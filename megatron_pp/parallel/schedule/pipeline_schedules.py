@@ -156,9 +156,11 @@ def simulate(orders: Orders, costs: Sequence[Cost], transfer: float = 0.0) -> Ti
     `transfer` to arrive.
     """
     rows: list[list[Span]] = [[] for _ in orders]
-    sent: dict[Message | None, tuple[float, int]] = {}
+    # For each message, as a plain tuple because that is quicker to make, this holds when and from which rank it left.
+    sent: dict[tuple[bool, int, int], tuple[float, int]] = {}
     # Every action takes some time, so that an action always ends later than those that it depends on.
     shortest = 1e-6 * max(map(sum, costs))
+    times = {kind: [max(shortest, cost.of(kind)) for cost in costs] for kind in "FBIW"}
     origins = {"F": 0, "B": len(costs) - 1, "I": len(costs) - 1}  # the stages that need no message
     left = sum(map(len, orders))
     while left:
@@ -167,18 +169,23 @@ def simulate(orders: Orders, costs: Sequence[Cost], transfer: float = 0.0) -> Ti
             while len(row) < len(order):
                 action, start = order[len(row)], row[-1].end if row else 0.0
                 group = order[len(row) : len(row) + 2] if isinstance(action, Overlapped) else (action,)
-                inputs = [each.need for each in group if each.kind != "W" and each.stage != origins[each.kind]]
+                inputs = [
+                    (kind == "F", stage, index)
+                    for kind, stage, index in group
+                    if kind != "W" and stage != origins[kind]
+                ]
                 if not all(map(sent.__contains__, inputs)):
                     break
                 for need in inputs:
                     time, sender = sent.pop(need)
                     start = max(start, time if sender == rank else time + transfer)
                 for action in group:
-                    end = start + max(shortest, costs[action.stage].of(action.kind))
+                    end = start + times[action.kind][action.stage]
                     row.append(Span(action, start, end))
                     start = end
-                for action in group:
-                    sent[action.result] = start, rank
+                for kind, stage, index in group:
+                    if kind != "W":
+                        sent[kind == "F", stage + 1 if kind == "F" else stage - 1, index] = start, rank
                 left -= len(group)
         assert left < left_before, "the schedule deadlocks"
     return rows

@@ -105,8 +105,10 @@ def rank_programs(timeline: Timeline, stage_ranks: Sequence[int]) -> list[Progra
     return programs
 
 
-def _with_shared_spans(row: Sequence[Span]) -> list[Span]:
+def _with_shared_spans(row: Sequence[Span]) -> Sequence[Span]:
     """Stretches both spans of each overlapped forward and backward from the start of one to the end of the other."""
+    if not any(isinstance(span.action, Overlapped) for span in row):
+        return row
     return [Span(span.action, group[0].start, group[-1].end) for group in span_groups(row) for span in group]
 
 

@@ -113,6 +113,10 @@ class _Simulation:
         ranks = stages.ranks
         pp = len(stages.room)
         self._stages_of_rank = [[stage for stage, owner in enumerate(ranks) if owner == rank] for rank in range(pp)]
+        self._largest_backward = [
+            max(stages.footprints[stage].full_backward for stage in own) for own in self._stages_of_rank
+        ]
+        """The temporary bytes of each rank's largest full backward."""
         legs = [cost.forward + cost.input_gradient + 2 * stages.transfer for cost in stages.costs]
         round_trips = list(itertools.accumulate(reversed(legs)))[::-1]
         self._lead = [rule.in_flight * pp * round_trip / (round_trips[0] or 1) for round_trip in round_trips]
@@ -173,11 +177,13 @@ class _Simulation:
             if forward < len(self._inputs[stage]) and forward - backward < self._most_in_flight[stage]:
                 if (arrival := self._inputs[stage][forward]) <= now:
                     ready.append((forward - self._lead[stage] / 2, stage, True))
-                next_arrival = min(next_arrival, arrival if arrival > now else math.inf)
+                elif arrival < next_arrival:
+                    next_arrival = arrival
             if backward < len(self._gradients[stage]):
                 if (arrival := self._gradients[stage][backward]) <= now:
                     ready.append((backward + self._lead[stage] / 2, stage, False))
-                next_arrival = min(next_arrival, arrival if arrival > now else math.inf)
+                elif arrival < next_arrival:
+                    next_arrival = arrival
         weight_gradient = None if deferring_stage is None else Action("W", deferring_stage, weights[deferring_stage])
 
         # The most urgent is the one that would be due first if every stage kept exactly its lead.
@@ -192,11 +198,10 @@ class _Simulation:
                 return Action("F", stage, forwards[stage])
         # A weight gradient cannot be interrupted. So the rank idles if its next input will arrive within the share
         # `patience` of the time that the weight gradient would take.
-        if deferring_stage is not None and next_arrival - now < self.rule.patience * self._stages.costs[
-            deferring_stage
-        ].of("W"):
+        if weight_gradient is None:
             return None
-        return weight_gradient
+        longest_wait = self.rule.patience * self._stages.costs[weight_gradient.stage].weight_gradient
+        return None if next_arrival - now < longest_wait else weight_gradient
 
     def _needed_for_forward(self, stage: int, own: list[int]) -> float:
         """Returns the free bytes that a rank with the stages `own` needs before it starts a forward.
@@ -204,9 +209,11 @@ class _Simulation:
         Room must remain for a micro-batch to pass the rank's later stages and come back, or the ranks could deadlock.
         """
         footprints = self._stages.footprints
-        empty = (later for later in own if later > stage and self._forwards[later] == self._backwards[later])
-        to_come = sum(footprints[later].kept for later in empty)
-        return footprints[stage].kept + to_come + max(footprints[other].full_backward for other in own)
+        to_come = 0.0
+        for later in own:
+            if later > stage and self._forwards[later] == self._backwards[later]:
+                to_come += footprints[later].kept
+        return footprints[stage].kept + to_come + self._largest_backward[self._stages.ranks[stage]]
 
     def _backward(self, stage: int, free: float) -> Action | None:
         """Returns the stage's next backward, split if that helps and fits.
