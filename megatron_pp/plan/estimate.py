@@ -23,7 +23,15 @@ from megatron_pp.parallel.schedule.pipeline_schedules import Cost, Orders, Timel
 from megatron_pp.parallel.schedule.programs import Program
 from megatron_pp.plan.hardware import Hardware
 from megatron_pp.plan.state_communication import StateCommunication
-from megatron_pp.plan.throughput import Speed, busiest_rank, simulate_step, stage_seconds
+from megatron_pp.plan.throughput import (
+    Speed,
+    StageTime,
+    Transfers,
+    busiest_rank,
+    simulate_step,
+    stage_times,
+    total_transfers,
+)
 from megatron_pp.plan.weights import inventory_of
 
 USABLE_HOST_SHARE = 0.8
@@ -68,13 +76,14 @@ class Estimate:
         if hardware.is_cpu or not is_rough:
             self._memory = MemoryModel(cfg, self.inventory, workload, sublayers, self.layout.ranks, hardware.is_cpu)
         scheduled = self.layout._replace(schedules=(self.schedule,))
-        self._computing = stage_seconds(exp, outline, scheduled, hardware, self.micro_batches)
+        self._times = stage_times(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.hidden_state_bytes / hardware.bandwidth(ranks) + hardware.latency
         self._state_communication = StateCommunication(cfg, ranks // parallel.pp, hardware)
         self._update = max(self._update_seconds(rank) for rank in range(len(self._memory.state)))
 
     def _update_seconds(self, rank: int) -> float:
-        passes = total_cost(self._computing[stage] for stage in self.layout.stages_of(rank))
+        seconds, transfers = zip(*(self._times[stage] for stage in self.layout.stages_of(rank)), strict=True)
+        passes = StageTime(total_cost(seconds), total_transfers(transfers))
         return self._state_communication.update_seconds(self._memory.state[rank], passes)
 
     @property
@@ -93,10 +102,26 @@ class Estimate:
     def _seconds(self, policies: list[ReshardPolicy]) -> list[Cost]:
         """Returns each stage's seconds for one micro-batch, with the FSDP communication that is not overlapped."""
         seconds = []
-        for stage, (rank, computing) in enumerate(zip(self.layout.ranks, self._computing, strict=True)):
-            waiting = self._state_communication.exposed_in_passes(self._memory, stage, policies[rank], computing)
-            seconds.append(total_cost([computing, waiting]))
+        for stage, (rank, time) in enumerate(zip(self.layout.ranks, self._times, strict=True)):
+            waiting = self._state_communication.exposed_in_passes(self._memory, stage, policies[rank], time)
+            seconds.append(total_cost([time.seconds, waiting]))
         return seconds
+
+    def _busiest_link(self) -> float:
+        """Returns the seconds for which the passes of a step occupy the busiest link of any pipeline rank."""
+        ranks = self.layout.ranks
+        send_seconds = self._memory.hidden_state_bytes / self.hardware.bandwidth(self.ranks)
+        send = Transfers.among(self.ranks, send_seconds, self.hardware)
+        of_ranks: list[list[Transfers]] = [[] for _ in self.reshard_policies]
+        for stage, rank in enumerate(ranks):
+            of_fsdp = self._state_communication.in_passes(self._memory, stage, self.reshard_policies[rank])
+            of_ranks[rank] += [self._times[stage].transfers, *of_fsdp]
+            if stage + 1 < len(ranks) and ranks[stage + 1] != rank:
+                of_ranks[rank].append(send)
+                if self.layout.sublayers[stage].stop > 2 * self.inventory.outline.lowest_trained_layer:
+                    of_ranks[ranks[stage + 1]].append(send)  # the gradient comes back
+        totals = map(total_transfers, of_ranks)
+        return self.micro_batches * max(max(total.within_node, total.between_nodes) for total in totals)
 
     @property
     def least_memory(self) -> float:
@@ -127,7 +152,7 @@ class Estimate:
     @property
     def send_time(self) -> float:
         """The time of a pipeline send on this hardware, in the unit of `model_cfg.parallel.send_time`."""
-        return self._transfer * self.exp.model_cfg.num_layers / sum(stage.forward for stage in self._computing)
+        return self._transfer * self.exp.model_cfg.num_layers / sum(time.seconds.forward for time in self._times)
 
     @functools.cached_property
     def _orders(self) -> Orders:
@@ -155,7 +180,8 @@ class Estimate:
     def speed(self) -> Speed:
         seconds = self._seconds(self.reshard_policies)
         unsimulated = self.micro_batches - self._simulated_micro_batches
-        return simulate_step(self.layout, self._orders, seconds, self._transfer, unsimulated, self._update)
+        link = self._busiest_link() if len(self.layout.ranks) > 1 else 0
+        return simulate_step(self.layout, self._orders, seconds, self._transfer, unsimulated, link, self._update)
 
     @functools.cached_property
     def memory(self) -> list[RankMemory]:

@@ -33,7 +33,7 @@ from megatron_pp.parallel.cost_model.state_memory import StateBytes
 from megatron_pp.parallel.partition.pipeline_stages import Layout, choose_layout, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware import Hardware
-from megatron_pp.plan.throughput import stage_seconds
+from megatron_pp.plan.throughput import stage_times
 from megatron_pp.plan.weights import inventory_of
 from megatron_pp.utils.garbage_collection import collector_paused
 
@@ -180,7 +180,7 @@ def _most_promising_first(
             whole[cfg.recompute] = choose_layout(replace(cfg, parallel=ParallelConfig()), workload_of(exp, 1), outline)
         key = parallel.pp == 1, parallel.tp, parallel.cp, parallel.ep, cfg.recompute, exp.trainer_cfg.micro_batch_size
         if key not in of_all_layers:
-            of_all_layers[key] = sum(stage_seconds(exp, outline, whole[cfg.recompute], hardware)[0])
+            of_all_layers[key] = sum(stage_times(exp, outline, whole[cfg.recompute], hardware)[0].seconds)
         return workload_of(exp, parallel.data_parallel_size(ranks)).micro_batches * of_all_layers[key] / parallel.pp
 
     return sorted(((least_seconds(*each), each) for each in candidates), key=lambda pair: pair[0])

@@ -4,10 +4,14 @@ A stage's time is that of its GEMMs at the hardware's efficiency, plus the readi
 communication. Communication is exposed as far as it does not overlap with computation (see `exposed`). This module
 covers tensor, context and expert parallelism, and `state_communication` covers ZeRO, FSDP and offloading.
 
+A rank has two links, one within its node and one to other nodes, and each carries one transfer at a time. So a transfer
+can overlap only with the part of a pass in which its link is idle (see `exposed_on_busy_links`).
+
 `simulate_step` then runs those times through the real pipeline schedule, which gives the bubble. A `Cost` has three
 parts: the forward, the input gradient and the weight gradient.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from megatron_pp.config.schema.dtypes import to_dtype
@@ -40,10 +44,46 @@ class Speed(NamedTuple):
         return self.pipeline + self.update
 
 
-def stage_seconds(
+class Transfers(NamedTuple):
+    """The seconds that some transfers take, one after another, and those for which they occupy each link."""
+
+    seconds: float = 0
+    within_node: float = 0
+    between_nodes: float = 0
+
+    @staticmethod
+    def among(ranks_spanned: int, seconds: float, hardware: Hardware) -> "Transfers":
+        """Returns transfers that take `seconds` on the link that joins this many consecutive ranks."""
+        if ranks_spanned <= hardware.ranks_per_node:
+            return Transfers(seconds, within_node=seconds)
+        return Transfers(seconds, between_nodes=seconds)
+
+    def times(self, factor: float) -> "Transfers":
+        return Transfers(factor * self.seconds, factor * self.within_node, factor * self.between_nodes)
+
+
+def total_transfers(transfers: Iterable[Transfers]) -> Transfers:
+    """Returns the sum of these transfers, field by field."""
+    return Transfers(*map(sum, zip(*transfers, strict=True)))
+
+
+class StageTime(NamedTuple):
+    """The time of one micro-batch in one stage, or in all stages of a rank, without ZeRO, FSDP and offloading."""
+
+    seconds: Cost
+    """The seconds of computation and of exposed communication."""
+    transfers: Transfers
+    """The transfers of tensor, context and expert parallelism in that time, whether they are exposed or not."""
+
+    def transfers_during(self, kind: str) -> Transfers:
+        """Returns the transfers during an action of this kind. They are taken to be spread evenly over the time."""
+        return self.transfers.times(self.seconds.of(kind) / sum(self.seconds))
+
+
+def stage_times(
     exp: Experiment, outline: Outline, layout: Layout, hardware: Hardware, micro_batches: int | None = None
-) -> list[Cost]:
-    """Returns the seconds that each stage takes for one micro-batch.
+) -> list[StageTime]:
+    """Returns the time that each stage takes for one micro-batch.
 
     Without `micro_batches` it is a lower bound, in which every forward overlaps with a backward.
     """
@@ -65,7 +105,10 @@ def stage_seconds(
 
     setting = CostSetting.of(cfg, seq_len)
     extras = without_skipped_backwards(outline.by_sublayer.per_layer(setting, beside_matmuls), outline.by_sublayer)
-    all_to_alls = outline.by_sublayer.per_layer(setting, lambda layer: _all_to_all_seconds(layer, exp, hardware))
+    all_to_alls = outline.by_sublayer.per_layer(setting, lambda layer: _all_to_alls(layer, exp, hardware))
+    tp_wires = outline.by_sublayer.per_layer(setting, lambda layer: _tensor_parallel_seconds(layer, exp, hardware))
+    tp_wires = without_skipped_backwards(tp_wires, outline.by_sublayer)
+    tp_link = Transfers.among(parallel.tp, 1, hardware)
     overlapped = 1.0 if micro_batches is None else overlapped_share(layout, micro_batches)
     # Each sublayer has an all-gather and a reduce-scatter under tp. Attention has two all-to-alls under cp, and
     # experts have two under ep, which is one for each sublayer on average.
@@ -77,9 +120,15 @@ def stage_seconds(
         own = slice(sublayers.start, sublayers.stop)
         matmuls = Cost(*(per_multiplication * part for part in cost))
         per_token = total_cost([matmuls, *extras[own]])
-        per_token = total_cost([per_token, _exposed_all_to_alls(sum(all_to_alls[own]), per_token, overlapped, exp)])
+        tp_wire = total_cost([Cost(0, 0, 0), *tp_wires[own]])
+        forward = total_transfers([Transfers(), *all_to_alls[own]])
+        backward = forward.times(2 if cfg.recompute == "full" else 1)
+        waiting = _exposed_all_to_alls(forward, backward, per_token, tp_wire, tp_link, overlapped, exp)
+        per_token = total_cost([per_token, waiting])
         waits = Cost(len(sublayers) * latency, len(sublayers) * latency, 0)
-        stages.append(total_cost([Cost(*(rows / parallel.tp * part for part in per_token)), waits]))
+        seconds = total_cost([Cost(*(rows / parallel.tp * part for part in per_token)), waits])
+        transfers = total_transfers([tp_link.times(sum(tp_wire)), forward, backward])
+        stages.append(StageTime(seconds, transfers.times(rows / parallel.tp)))
     return stages
 
 
@@ -96,47 +145,77 @@ def exposed(wire: float, beside: float) -> float:
     return max(wire - beside, _ALWAYS_EXPOSED * wire)
 
 
+def exposed_on_busy_links(transfers: Transfers, beside: float, others: Transfers) -> float:
+    """Returns the seconds that `transfers` add to work that takes `beside` seconds and makes `others` of its own."""
+    return max(
+        exposed(transfers.seconds, beside),
+        transfers.within_node - max(0, beside - others.within_node),
+        transfers.between_nodes - max(0, beside - others.between_nodes),
+    )
+
+
+def _tensor_parallel_seconds(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
+    """Returns the seconds of tensor-parallel communication, exposed or not, for each token that a rank has."""
+    cfg = exp.model_cfg
+    tp = cfg.parallel.tp
+    per_feature = (tp - 1) * to_dtype(cfg.params_dtype).itemsize / hardware.bandwidth(tp)
+    wire = (layer.gathered + layer.scattered) * per_feature
+    repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
+    return Cost(wire, wire + repeated, 0 if cfg.lora else layer.gathered * per_feature)
+
+
 def _exposed_tensor_parallel(layer: ModuleCost, exp: Experiment, hardware: Hardware, per_multiplication: float) -> Cost:
     """Returns the exposed seconds of tensor-parallel communication, for each token that a rank has.
 
     A GEMM runs in `tp` chunks, and all of them but one overlap with its all-gather or reduce-scatter.
     """
-    cfg = exp.model_cfg
-    tp = cfg.parallel.tp
-    per_feature = (tp - 1) * to_dtype(cfg.params_dtype).itemsize / hardware.bandwidth(tp)
+    tp = exp.model_cfg.parallel.tp
     sharded = layer.multiplications
     if layer.expert_weights:  # tp does not shard routed experts, two thirds of whose multiplications are selective
         sharded -= 1.5 * layer.selective_multiplications
     matmuls = sharded * per_multiplication
-    wire = (layer.gathered + layer.scattered) * per_feature
-    once = exposed(wire, matmuls * (tp - 1) / tp)
-    repeated = {"none": 0, "selective": layer.selective_gathered * per_feature, "full": wire}[cfg.recompute]
-    again = once * repeated / wire if wire else 0
-    return Cost(once, once + again, 0 if cfg.lora else exposed(layer.gathered * per_feature, matmuls))
+    wire = _tensor_parallel_seconds(layer, exp, hardware)
+    once = exposed(wire.forward, matmuls * (tp - 1) / tp)
+    with_recomputation = once * (wire.input_gradient / wire.forward) if wire.forward else 0
+    return Cost(once, with_recomputation, exposed(wire.weight_gradient, matmuls))
 
 
-def _all_to_all_seconds(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> float:
-    """Returns the seconds of a forward's context- and expert-parallel all-to-alls, for each token that a rank has."""
+def _all_to_alls(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Transfers:
+    """Returns a forward's context- and expert-parallel all-to-alls, for each token that a rank has."""
     parallel = exp.model_cfg.parallel
     element = to_dtype(exp.model_cfg.params_dtype).itemsize
     tp, cp, ep = parallel.tp, parallel.cp, parallel.ep
     context = layer.context_communication * element * (cp - 1) / cp / hardware.bandwidth(tp * cp)
-    return context + layer.expert_communication * element * (ep - 1) / ep / hardware.bandwidth(ep)
+    expert = layer.expert_communication * element * (ep - 1) / ep / hardware.bandwidth(ep)
+    return total_transfers([Transfers.among(tp * cp, context, hardware), Transfers.among(ep, expert, hardware)])
 
 
-def _exposed_all_to_alls(wire: float, work: Cost, overlapped: float, exp: Experiment) -> Cost:
-    """Returns the exposed part of all-to-alls that take `wire` seconds in a forward.
+def _exposed_all_to_alls(
+    forward: Transfers,
+    backward: Transfers,
+    work: Cost,
+    tp_wire: Cost,
+    tp_link: Transfers,
+    overlapped: float,
+    exp: Experiment,
+) -> Cost:
+    """Returns the exposed part of a forward's and a backward's all-to-alls.
+
+    During `work`, tensor parallelism sends for `tp_wire` seconds. `tp_link` is one second of that.
 
     In the share `overlapped` of the passes, a forward's all-to-alls overlap with a backward, and the other way round.
     A backward's also overlap with its own weight gradients. In the remaining passes that is counted only at pp=1,
     since pipeline schedules may defer the weight gradients.
     """
-    back = wire * (2 if exp.model_cfg.recompute == "full" else 1)
+
+    def beside(kinds: str, transfers: Transfers) -> float:
+        return exposed_on_busy_links(transfers, sum(map(work.of, kinds)), tp_link.times(sum(map(tp_wire.of, kinds))))
+
     has_weight_gradients = exp.model_cfg.parallel.pp == 1 and not exp.model_cfg.lora
-    alone = exposed(back, work.weight_gradient) if has_weight_gradients else back
-    forward = overlapped * exposed(wire, work.input_gradient) + (1 - overlapped) * wire
-    backward = overlapped * exposed(back, work.forward + work.weight_gradient) + (1 - overlapped) * alone
-    return Cost(forward, backward, 0)
+    alone = beside("W", backward) if has_weight_gradients else backward.seconds
+    in_forward = overlapped * beside("I", forward) + (1 - overlapped) * forward.seconds
+    in_backward = overlapped * beside("FW", backward) + (1 - overlapped) * alone
+    return Cost(in_forward, in_backward, 0)
 
 
 def _reading_experts(layer: ModuleCost, exp: Experiment, hardware: Hardware) -> Cost:
@@ -158,10 +237,19 @@ def busiest_rank(layout: Layout, seconds: list[Cost]) -> float:
 
 
 def simulate_step(
-    layout: Layout, orders: Orders, seconds: list[Cost], transfer: float, unsimulated: int, update: float
+    layout: Layout,
+    orders: Orders,
+    seconds: list[Cost],
+    transfer: float,
+    unsimulated: int,
+    busiest_link: float,
+    update: float,
 ) -> Speed:
-    """Simulates the schedule `orders`. Each of `unsimulated` further micro-batches adds the busiest rank's time."""
+    """Simulates the schedule `orders`. Each of `unsimulated` further micro-batches adds the busiest rank's time.
+
+    The simulator lets any number of sends share a link, so the passes take at least the seconds of the `busiest_link`.
+    """
     timeline = simulate(orders, seconds, transfer)
-    pipeline = duration(timeline) + unsimulated * busiest_rank(layout, seconds)
+    pipeline = max(duration(timeline) + unsimulated * busiest_rank(layout, seconds), busiest_link)
     busy = sum(span.end - span.start for row in timeline for span in row) + unsimulated * sum(map(sum, seconds))
     return Speed(timeline, pipeline, max(0, 1 - busy / (len(timeline) * pipeline)), update)

@@ -38,13 +38,14 @@ EP_BYTES = LAYERS * SEQ_LEN * SENT_SHARE * HIDDEN * 2 * 4  # out and back, in bo
 EXPERTS = "model_cfg.moe={num_experts: 64, top_k: 2, ffn_hidden_size: 128}"
 ZERO_1_BYTES_BESIDE_EXPERTS = (PARAMETERS - LAYERS * 3 * HIDDEN * FFN) / 2 * (4 + 2)
 
-# The planner lets the ZeRO-1 collectives overlap with one micro-batch, even with its communication on the same link.
-# With 64 micro-batches that error is about 1% of a step.
 SENT_BYTES = {
     "dp": (ZERO_1_BYTES, ["global_batch_size=2"]),
     "tp": (TP_BYTES, ["global_batch_size=1", "parallel.tp=2"]),
     "cp": (ZERO_1_BYTES + 64 * CP_BYTES, ["global_batch_size=64", "parallel.cp=2"]),
     "ep": (ZERO_1_BYTES_BESIDE_EXPERTS + 64 * EP_BYTES, ["global_batch_size=128", "parallel.ep=2", EXPERTS]),
+    "cp, one micro-batch": (ZERO_1_BYTES + CP_BYTES, ["global_batch_size=1", "parallel.cp=2"]),
+    "ep, one micro-batch": (ZERO_1_BYTES_BESIDE_EXPERTS + EP_BYTES, ["global_batch_size=2", "parallel.ep=2", EXPERTS]),
+    "fsdp and cp": (ZERO_3_BYTES + CP_BYTES, ["global_batch_size=1", "parallel.cp=2", "parallel.zero=3"]),
     "fsdp": (4 * ZERO_3_BYTES, ["global_batch_size=8", "parallel.zero=3"]),
 }
 
@@ -95,10 +96,10 @@ def test_pipeline_stages_are_balanced_by_their_flops():
     assert plan("llama3_8b", 2, "parallel={pp: 2, tp: 1, schedule: 1f1b}").layout.layer_counts == [17, 15]
 
 
-def exposed_share(sent, bandwidth, *overrides):
-    """Returns the time that communication adds on two GPUs, over the time that it takes to send `sent` bytes."""
+def exposed_share(sent, bandwidth, *overrides, gpus=2):
+    """Returns the time that communication adds in one node, over the time that it takes to send `sent` bytes."""
     slow, free = (
-        plan("llama3_8b", 2, "parallel.tp=1", *overrides, hardware=H100._replace(within_node=each)).speed.step
+        plan("llama3_8b", gpus, "parallel.tp=1", *overrides, hardware=H100._replace(within_node=each)).speed.step
         for each in (bandwidth, math.inf)
     )
     return (slow - free) / (sent / bandwidth)
@@ -107,6 +108,20 @@ def exposed_share(sent, bandwidth, *overrides):
 @pytest.mark.parametrize("name", SENT_BYTES)
 def test_on_a_link_too_slow_for_any_overlap_a_step_takes_as_long_as_its_bytes(name):
     sent, overrides = SENT_BYTES[name]
+    assert exposed_share(sent, 1e6, *overrides) == pytest.approx(1, abs=0.02)
+
+
+def test_all_to_alls_do_not_overlap_with_tensor_parallel_communication_on_the_same_link():
+    """Each GPU has half of the tokens that it has under either alone."""
+    sent = ZERO_1_BYTES / 2 + 8 * (TP_BYTES + CP_BYTES) / 2
+    overrides = "global_batch_size=8", "parallel.tp=2", "parallel.cp=2"
+    assert exposed_share(sent, 1e6, *overrides, gpus=4) == pytest.approx(1, abs=0.02)
+
+
+def test_pipeline_sends_take_turns_on_their_link():
+    """For each sequence, each rank of a V sends hidden states once and their gradient once."""
+    sent = 16 * 2 * SEQ_LEN * HIDDEN * 2
+    overrides = "global_batch_size=16", "parallel.pp=2", "parallel.schedule=zbv"
     assert exposed_share(sent, 1e6, *overrides) == pytest.approx(1, abs=0.02)
 
 
@@ -125,3 +140,13 @@ def test_a_forward_with_no_backward_beside_it_overlaps_no_context_parallel_commu
     sent, of_the_forward = ZERO_1_BYTES + CP_BYTES, CP_BYTES / 2
     expected = (of_the_forward + NEVER_OVERLAPPED * (sent - of_the_forward)) / sent
     assert exposed_share(sent, 400e9, "global_batch_size=1", "parallel.cp=2") == pytest.approx(expected, abs=0.005)
+
+
+def test_zero_overlaps_with_tensor_parallel_communication_on_another_link():
+    """A node has two GPUs, so ZeRO has the network to itself, while the slow link between those is always busy."""
+    hardware = H100._replace(ranks_per_node=2, within_node=1e6)
+    slow, free = (
+        plan("llama3_8b", 4, "global_batch_size=2", hardware=hardware._replace(between_nodes=each)).speed.step
+        for each in (10e6, math.inf)
+    )
+    assert (slow - free) / (ZERO_1_BYTES / 2 / 10e6) == pytest.approx(NEVER_OVERLAPPED, abs=0.02)
