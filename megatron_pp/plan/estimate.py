@@ -79,12 +79,14 @@ class Estimate:
         self._times = stage_times(exp, outline, scheduled, hardware, self.micro_batches)
         self._transfer = self._memory.hidden_state_bytes / hardware.bandwidth(ranks) + hardware.latency
         self._state_communication = StateCommunication(cfg, ranks // parallel.pp, hardware)
-        self._update = max(self._update_seconds(rank) for rank in range(len(self._memory.state)))
+        self._updates = [
+            self._state_communication.update_seconds(state, self._passes_of(rank))
+            for rank, state in enumerate(self._memory.state)
+        ]
 
-    def _update_seconds(self, rank: int) -> float:
+    def _passes_of(self, rank: int) -> StageTime:
         seconds, transfers = zip(*(self._times[stage] for stage in self.layout.stages_of(rank)), strict=True)
-        passes = StageTime(total_cost(seconds), total_transfers(transfers))
-        return self._state_communication.update_seconds(self._memory.state[rank], passes)
+        return StageTime(total_cost(seconds), total_transfers(transfers))
 
     @property
     def least_seconds(self) -> float:
@@ -97,7 +99,7 @@ class Estimate:
         at_best = [policy] * parallel.pp
         if parallel.memory_limit_gb or parallel.pp > 1:
             at_best = [policy._replace(kept=frozenset(self._memory.units_of(rank))) for rank in range(parallel.pp)]
-        return self.micro_batches * busiest_rank(self.layout, self._seconds(at_best)) + self._update
+        return self.micro_batches * busiest_rank(self.layout, self._seconds(at_best)) + max(self._updates)
 
     def _seconds(self, policies: list[ReshardPolicy]) -> list[Cost]:
         """Returns each stage's seconds for one micro-batch, with the FSDP communication that is not overlapped."""
@@ -181,7 +183,12 @@ class Estimate:
         seconds = self._seconds(self.reshard_policies)
         unsimulated = self.micro_batches - self._simulated_micro_batches
         link = self._busiest_link() if len(self.layout.ranks) > 1 else 0
-        return simulate_step(self.layout, self._orders, seconds, self._transfer, unsimulated, link, self._update)
+        first_gather = functools.partial(self._state_communication.first_gather_seconds, self._memory)
+        update = max(
+            self._updates[rank] + first_gather(rank, policy, self._passes_of(rank))
+            for rank, policy in enumerate(self.reshard_policies)
+        )
+        return simulate_step(self.layout, self._orders, seconds, self._transfer, unsimulated, link, update)
 
     @functools.cached_property
     def memory(self) -> list[RankMemory]:

@@ -54,6 +54,16 @@ class StateCommunication:
         in_forward, in_backward = self.in_passes(memory, stage, policy)
         return Cost(added_to("F", in_forward), added_to("B", in_backward), 0)
 
+    def first_gather_seconds(self, memory: MemoryModel, rank: int, policy: ReshardPolicy, passes: StageTime) -> float:
+        """Returns the seconds added to a step by the one all-gather of each FSDP unit that is not resharded."""
+        if self._cfg.parallel.zero < 3 or not policy.kept:
+            return 0
+        units = memory.units_of(rank)
+        kept = memory.state_of(*(unit for unit in units if unit in policy.kept))
+        resharded = memory.state_of(*(unit for unit in units if unit not in policy.kept))
+        in_forward = total_transfers([passes.transfers_during("F"), self._rings(resharded.shares, self._element)])
+        return exposed_on_busy_links(self._rings(kept.shares, self._element), passes.seconds.forward, in_forward)
+
     def update_seconds(self, state: StateBytes, passes: StageTime) -> float:
         """Returns the seconds of the optimizer's update, and of the communication that happens once a step.
 

@@ -37,7 +37,7 @@ class Speed(NamedTuple):
     idle_share: float
     """The pipeline bubble, as a share of those seconds."""
     update: float
-    """The seconds of the optimizer's update."""
+    """The seconds of the optimizer's update, and of the exposed communication that happens once a step."""
 
     @property
     def step(self) -> float:

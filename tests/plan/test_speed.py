@@ -46,6 +46,7 @@ SENT_BYTES = {
     "cp, one micro-batch": (ZERO_1_BYTES + CP_BYTES, ["global_batch_size=1", "parallel.cp=2"]),
     "ep, one micro-batch": (ZERO_1_BYTES_BESIDE_EXPERTS + EP_BYTES, ["global_batch_size=2", "parallel.ep=2", EXPERTS]),
     "fsdp and cp": (ZERO_3_BYTES + CP_BYTES, ["global_batch_size=1", "parallel.cp=2", "parallel.zero=3"]),
+    "fsdp, never resharded": (ZERO_1_BYTES, ["global_batch_size=2", "parallel.zero=3", "parallel.memory_limit_gb=999"]),
     "fsdp": (4 * ZERO_3_BYTES, ["global_batch_size=8", "parallel.zero=3"]),
 }
 
