@@ -125,20 +125,3 @@ def as_svg(timeline: Timeline, title: str) -> str:
     size = f'width="{_LEFT + _WIDTH + 10}" height="{_TOP + len(timeline) * _ROW + 6}"'
     header = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([header, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
-
-
-def as_text(timeline: Timeline, columns: int) -> list[str]:
-    """Draws a timeline as one line for each rank.
-
-    Actions on even micro-batches are capital letters, those on odd ones are small letters, and idle time is dots.
-    """
-    zero = min(row[0].start for row in timeline)
-    step = duration(timeline) / columns
-    lines = []
-    for rank, row in enumerate(timeline):
-        cells = ["."] * columns
-        for action, start, end in row:
-            for column in range(round((start - zero) / step), round((end - zero) / step)):
-                cells[column] = action.kind.lower() if action.micro_batch % 2 else action.kind
-        lines.append(f"rank {rank:<3}{''.join(cells)}")
-    return lines
