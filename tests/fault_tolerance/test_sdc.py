@@ -32,7 +32,7 @@ LAYOUTS = {
     "cp": (2, ("parallel.cp=2",)),
     "ep": (2, (MOE, "parallel.ep=2")),
     "zero3": (2, ("parallel.zero=3",)),
-    "dp3": (3, ("global_batch_size=3",)),
+    "dp3": (3, ("global_batch_size=3", "micro_batch_size=1")),
     "pp-dp": (4, (PP2,)),
 }
 
@@ -110,7 +110,7 @@ CLEAN = {
     "cp": (2, ("parallel.cp=2", "recompute=full")),
     "sublayers": (2, (PP2, "schedule=zbv", "layer_split=[0.5,1,2,0.5]", "mtp=true")),
     "zero3": (2, ("parallel.zero=3", "offload=optimizer,activations", BF16)),
-    "zero2": (4, ("parallel.zero=2", "zero_ranks=2", "optim_cfg.name=muon")),
+    "zero2": (4, ("parallel.zero=2", "zero_ranks=2", "optim_cfg.name=muon", "micro_batch_size=1")),
     "lora": (2, (MOE, "bias_update_rate=0", "lora.rank=2", "lora.dropout=0.1")),
     "upper-lora": (2, (PP2, "lora.target_modules=[layers.3.mlp.up_proj]", "compile={backend: aot_eager}")),
     "compiled": (2, (PP2, "compile={backend: aot_eager}", BF16)),
