@@ -4,6 +4,7 @@ from tests.isolation import in_an_empty_folder, move_to_an_empty_home
 
 HOME = move_to_an_empty_home()
 
+import logging
 import os
 
 import numpy as np
@@ -72,3 +73,15 @@ def dataset(tmp_path_factory):
     lengths = np.exp(random.uniform(0, np.log(300), 150)).astype(int)
     documents = [(random.randint(VOCAB) + random.randint(1, 4) * np.arange(length)) % VOCAB for length in lengths]
     return write_dataset(tmp_path_factory.mktemp("data") / "counting", documents)
+
+
+@pytest.fixture
+def latin_1_name(monkeypatch):
+    """Gives a file name that is not UTF-8. Logged notes escape it as stderr would, since xdist cannot send it."""
+
+    def escape(record):
+        record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), ()
+        return True
+
+    monkeypatch.setattr(logging.getLogger("megatron_pp.data.formats.notes"), "filters", [escape])
+    return os.fsdecode(b"caf\xe9.txt")

@@ -1,7 +1,6 @@
 """A checkpoint is self-contained: it has its tokenizer, chat template and stop tokens."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -129,8 +128,8 @@ def test_the_export_stops_at_what_training_ended_responses_with(tmp_path, is_pre
     assert generation.eos_token_id == config.eos_token_id == [theirs.convert_tokens_to_ids("<end>"), 1]
 
 
-def test_a_note_that_names_a_file_in_latin_1_does_not_stop_a_save(tmp_path):
-    (tmp_path / os.fsdecode(b"caf\xe9.txt")).touch()
+def test_a_note_that_names_a_file_in_latin_1_does_not_stop_a_save(tmp_path, latin_1_name):
+    (tmp_path / latin_1_name).touch()
     words = save_tokenizer(tmp_path / "words")
     cli.main(["preprocess", "*.txt", "--tokenizer", str(words), "--output", "tokens"])
     shutil.rmtree(words)  # so that the checkpoint keeps the record, in place of the tokenizer

@@ -1,5 +1,4 @@
 import collections
-import os
 
 import pytest
 import torch.distributed as dist
@@ -32,11 +31,10 @@ def test_a_folder_is_its_data_files_in_order(download, caplog):
     assert f"a file holds no text, such as {download / 'data' / 'failed.jsonl.gz'} (once)" in caplog.text
 
 
-def test_a_note_may_name_a_file_whose_name_is_not_utf_8(download, caplog):
-    empty = download / "data" / os.fsdecode(b"caf\xe9.txt")
-    empty.touch()
+def test_a_note_may_name_a_file_whose_name_is_not_utf_8(download, caplog, latin_1_name):
+    (download / "data" / latin_1_name).touch()
     assert documents_in(download) == as_bytes("one", "two", "three")
-    assert f"a file holds no text, such as {empty} (once)" in caplog.text
+    assert rf"a file holds no text, such as {download}/data/caf\udce9.txt (once)" in caplog.text
 
 
 def test_a_glob_is_what_it_matches_unless_a_file_has_that_name(download):
