@@ -1,6 +1,7 @@
 """These tests need Triton and a CUDA build of torch. `scripts/gpu_compile_check.sh --tests` runs them."""
 
 import importlib.util
+from dataclasses import replace
 
 import pytest
 import torch
@@ -27,3 +28,11 @@ def interpreter_that_patches_once_a_launch(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
+
+
+@pytest.fixture(autouse=True)
+def interpreter_without_unused_overflow_checks(monkeypatch):
+    """Triton works out whether each integer operation overflows, and drops the answer unless `debug` is set."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
