@@ -1,5 +1,6 @@
 """Measures the peak memory of tensors alone, which a process's resident size does not show."""
 
+import bisect
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,12 +38,12 @@ def _peak(changes: list[tuple[int, int]]) -> int:
 
     The profiler misses releases on gloo's threads, so a block also counts as freed when its address is reused.
     """
-    live: dict[int, int] = {}
-    peak = 0
+    live: list[tuple[int, int]] = []  # the start and end of each block, in order; no two overlap
+    in_use = peak = 0
     for address, size in changes:
-        end = address + max(size, 1)
-        live = {start: length for start, length in live.items() if start + length <= address or start >= end}
-        if size > 0:
-            live[address] = size
-            peak = max(peak, sum(live.values()))
+        first = bisect.bisect_right(live, address, key=lambda block: block[1])
+        last = bisect.bisect_left(live, address + max(size, 1), key=lambda block: block[0])
+        in_use += max(size, 0) - sum(end - start for start, end in live[first:last])
+        live[first:last] = [(address, address + size)] if size > 0 else []
+        peak = max(peak, in_use)
     return peak
