@@ -241,11 +241,29 @@ def convert_field(section: type, name: str, value: Any, key: str) -> Any:
 
     An empty string is a mistake in our keys, which are names and paths, but is allowed in a user's own field.
     """
+    defaults = _valid_defaults(section)
+    if name in defaults and type(value) is type(defaults[name]) and value == defaults[name]:
+        return value
     annotation = field_types(section)[name]
     is_ours = any(name in field_types(base) for base in section.__mro__ if _is_our_section(base))
     if isinstance(value, str) and not value and split_optional(annotation)[0] is str and not is_ours:
         return value
     return convert(value, annotation, key)
+
+
+@functools.cache
+def _valid_defaults(section: type) -> dict[str, Any]:
+    """Returns the scalar defaults of a section of ours that `convert` leaves as they are.
+
+    A config is validated many times as a run starts, and most of its values are these, which need no second look.
+    """
+    defaults = {}
+    for field in dataclasses.fields(section) if _is_our_section(section) else ():
+        if isinstance(field.default, int | float | str | None):
+            converted = convert(field.default, field_types(section)[field.name], field.name)
+            if type(converted) is type(field.default) and converted == field.default:
+                defaults[field.name] = field.default
+    return defaults
 
 
 def _is_our_section(cls: type) -> bool:
