@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# The servers import torchvision, whose wheel looks for these operators. They load only beside a CUDA build of torch.
+# So the workers import this module before their server.
+for operator in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{operator}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None

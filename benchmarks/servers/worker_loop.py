@@ -13,10 +13,6 @@ from torch import Tensor
 Serve = Callable[[str, str | None, Tensor], Tensor]
 """Returns a server's logits, given a model's folder, an adapter's folder or None, and token ids."""
 
-# The servers import torchvision, whose wheel looks for these operators. They load only beside a CUDA build of torch.
-for operator in ("nms", "qnms"):
-    torch.library.define(f"torchvision::{operator}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
-
 
 @torch.no_grad()
 def serve_jobs(serve: Serve) -> None:
