@@ -14,12 +14,15 @@ from megatron_pp import Callback, PackedModel, ParallelConfig, lm_trainer
 from megatron_pp.config.overrides.apply import apply_overrides
 from megatron_pp.device.tensor_memory import tensor_memory
 from megatron_pp.distributed.mesh import Mesh
+from megatron_pp.kernels.linear import matmul
+from megatron_pp.outline import Outline
+from megatron_pp.parallel.cost_model.activation_memory import Activations
 from megatron_pp.parallel.cost_model.headroom import communicators
-from megatron_pp.parallel.cost_model.workload import workload_of
+from megatron_pp.parallel.cost_model.workload import Workload, workload_of
 from megatron_pp.plan.estimate import Estimate
 from megatron_pp.plan.hardware_lookup import hardware_named
 from megatron_pp.plan.oom_advice import what_fits
-from tests.helpers import BF16, error_of, run, tiny_experiment
+from tests.helpers import BF16, error_of, run, tiny_experiment, tiny_model
 from tests.plan.helpers import (
     FFN,
     H100,
@@ -204,3 +207,17 @@ def test_an_oom_error_gives_overrides_that_train_in_less_memory(pp, ranks, datas
     assert len(run(advised, ranks, pp)) == 1
     measured_before, measured_after = (max(ranks.run(pp, measured_peak, each.resolved(pp))) for each in (exp, advised))
     assert measured_after < 0.85 * measured_before
+
+
+def test_a_cpu_without_bf16_instructions_holds_a_matmul_in_fp32(monkeypatch):
+    def planned(has_bf16):
+        monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", has_bf16)
+        cfg = tiny_model(params_dtype="bfloat16").resolved()
+        return Activations(cfg, Outline(cfg), Workload(16, 1), is_cpu=True).of(range(2)).backward
+
+    weight, grad = torch.ones(2 * 48, 32).bfloat16(), torch.ones(16, 2 * 48).bfloat16()  # of the gate and up projection
+    added = planned(has_bf16=False) - planned(has_bf16=True)
+    monkeypatch.setattr(matmul, "CPU_MULTIPLIES_BF16", False)
+    with tensor_memory(torch.device("cpu")) as memory:
+        matmul.input_gradient(grad, weight)
+    assert added == memory.peak

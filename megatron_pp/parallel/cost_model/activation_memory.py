@@ -1,8 +1,10 @@
 """Estimates the activation memory of each part of a stage for one micro-batch, as compiled blocks hold it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from megatron_pp.config.model import MegatronPPModelConfig
 from megatron_pp.config.schema.dtypes import to_dtype
@@ -30,6 +32,10 @@ class PartBytes(NamedTuple):
     """The temporary bytes of a backward, on top of `kept`."""
 
 
+def _modules_of_layers(outline: Outline) -> Iterator[nn.Module]:
+    return (module for layer in outline.distinct_layers.values() for module in layer.modules())
+
+
 class Activations:
     """The activation bytes of every part of a model, on one rank."""
 
@@ -50,6 +56,8 @@ class Activations:
         """The bytes of the RoPE tables, which all layers of a stage share."""
         setting = CostSetting.of(cfg, workload.seq_len, self._matmul_element_bytes)
         self._fp8_scratch = self._largest_fp8_scratch(outline) if cfg.fp8 else 0
+        converts = self._matmul_element_bytes > self._element_bytes
+        self._fp32_scratch = self._largest_fp32_scratch(outline) if converts else 0
         self._layers = self._per_layer(outline, setting)
         self._sublayers = self._per_layer(outline.by_sublayer, setting)
         self._ends = {"embedding": self._embedding(), "end": self._end()}
@@ -73,6 +81,7 @@ class Activations:
         deferred = tokens * layer.deferred_bytes
         selective = tokens * layer.selective_bytes
         kept = {"none": everything, "selective": everything - selective, "full": self.hidden_states}[cfg.recompute]
+        recomputed = everything - kept
         if layer.routing_backward_bytes:
             forward = tokens * layer.routing_forward_bytes + self.hidden_states
             backward = tokens * layer.routing_backward_bytes
@@ -84,14 +93,31 @@ class Activations:
             # The forward holds the MLP's activation, and the tensor-parallel ranks' partial results.
             forward = selective / 2 + 2 * cfg.parallel.tp * self.hidden_states
             backward = max(deferred, selective)  # a compiled backward hands over all its linears' operands at once
+            if not cfg.lora:  # those operands are still held during the weight gradients' matmuls
+                backward += self._fp32_scratch
+            if self._fp32_scratch and cfg.recompute == "full" and cfg.parallel.tp == 1:
+                backward += recomputed  # the compiler leaves the recomputed matmuls' results in fp32, at twice the size
             if self._reorders:
                 backward += 1.5 * selective
             if cfg.lora and deferred:  # an adapter's terms are as wide as the MLP, and recomputation makes them again
                 forward += selective
                 if cfg.recompute != "none":
                     backward += 1.5 * selective
-        recomputed = everything - kept
+        forward, backward = max(forward, self._fp32_scratch), max(backward, self._fp32_scratch)
         return PartBytes(kept, deferred, recomputed + forward, recomputed + backward + self._fp8_scratch)
+
+    def _largest_fp32_scratch(self, outline: Outline) -> float:
+        """Returns what one matmul takes on a CPU without bf16 instructions: its operands and its result in fp32."""
+        linears = [module for module in _modules_of_layers(outline) if isinstance(module, Linear)]
+        return 4 * max((sum(self._elements_of(linear)) for linear in linears), default=0)
+
+    def _elements_of(self, linear: Linear) -> tuple[float, float]:
+        """Returns this rank's elements of a linear's input and output together, and those of its weight."""
+        tp = self._cfg.parallel.tp
+        inputs, outputs = linear.in_features, linear.out_features
+        # A tensor-parallel linear multiplies the whole sequence, with its shard of one side's features.
+        features = {"columns": inputs * tp + outputs, "rows": inputs + outputs * tp, None: inputs + outputs}
+        return self._tokens * features[linear.split], inputs * outputs / (tp if linear.split else 1)
 
     def _largest_fp8_scratch(self, outline: Outline) -> float:
         """Returns what one FP8 weight gradient takes: a transposed copy of both operands, and its result in bf16.
@@ -99,19 +125,16 @@ class Activations:
         The experts' result is counted in their `scratch_bytes`.
         """
         cfg = self._cfg
-        tp = cfg.parallel.tp
         sizes = [0.0]
-        for module in (module for layer in outline.distinct_layers.values() for module in layer.modules()):
+        for module in _modules_of_layers(outline):
             if not isinstance(module, Linear | GroupedLinear) or module.is_adapter or not module.weight.requires_grad:
                 continue
-            inputs, outputs = module.in_features, module.out_features
             if isinstance(module, Linear) and module.takes_fp8:
-                # A tensor-parallel linear multiplies the whole sequence, with its shard of one side's features.
-                features = {"columns": inputs * tp + outputs, "rows": inputs + outputs * tp, None: inputs + outputs}
-                sizes.append(self._tokens * features[module.split] + 2 * inputs * outputs / (tp if module.split else 1))
+                operands, weight = self._elements_of(module)
+                sizes.append(operands + 2 * weight)
             elif isinstance(module, GroupedLinear) and cfg.moe and cfg.kernels.fp8_grouped.lower() != "bf16":
                 padding = TILE * module.experts // cfg.parallel.ep
-                sizes.append((self._tokens * cfg.moe.top_k + padding) * (inputs + outputs))
+                sizes.append((self._tokens * cfg.moe.top_k + padding) * (module.in_features + module.out_features))
         return max(sizes)
 
     def _embedding(self) -> PartBytes:
