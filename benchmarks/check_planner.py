@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--gpu", default="cpu", help="the planner's name for this machine's ranks")
     parser.add_argument("--steps", type=int, default=1, help="after the first")
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=2000, help="of the first run")
+    parser.add_argument("--seed", type=int, default=3000, help="of the first run")
     parser.add_argument("--ranks", type=int, default=4, help="the most in a run")
     args = parse_with_short_form(parser, runs=2, ranks=2)
     failures = 0

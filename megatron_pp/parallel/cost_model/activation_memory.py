@@ -56,8 +56,12 @@ class Activations:
         """The bytes of the RoPE tables, which all layers of a stage share."""
         setting = CostSetting.of(cfg, workload.seq_len, self._matmul_element_bytes)
         self._fp8_scratch = self._largest_fp8_scratch(outline) if cfg.fp8 else 0
+        # A CPU without bf16 instructions copies a matmul's operands to fp32, and rounds its result afterwards.
         converts = self._matmul_element_bytes > self._element_bytes
-        self._fp32_scratch = self._largest_fp32_scratch(outline) if converts else 0
+        operands, weight = self._largest_matmul(outline) if converts else (0, 0)
+        if cfg.lora:  # only a weight gradient takes all tensor-parallel ranks' tokens at once
+            operands /= parallel.tp
+        self._fp32_scratch, self._bf16_operands = 4 * (operands + weight), 2 * operands
         self._layers = self._per_layer(outline, setting)
         self._sublayers = self._per_layer(outline.by_sublayer, setting)
         self._ends = {"embedding": self._embedding(), "end": self._end()}
@@ -84,9 +88,9 @@ class Activations:
         recomputed = everything - kept
         if layer.routing_backward_bytes:
             forward = tokens * layer.routing_forward_bytes + self.hidden_states
-            backward = tokens * layer.routing_backward_bytes
-            if not self._is_cpu:
-                backward += layer.scratch_bytes
+            backward = tokens * layer.routing_backward_bytes + layer.scratch_bytes
+            if self._is_cpu and layer.scratch_bytes and cfg.moe:  # the weight gradient gathers each expert's inputs
+                backward += tokens * cfg.moe.top_k * cfg.hidden_size * self._matmul_element_bytes
             if cfg.recompute != "none":
                 backward = max(backward, forward)
         else:
@@ -103,13 +107,14 @@ class Activations:
                 forward += selective
                 if cfg.recompute != "none":
                     backward += 1.5 * selective
-        forward, backward = max(forward, self._fp32_scratch), max(backward, self._fp32_scratch)
+        at_the_widest_matmul = self._fp32_scratch + self._bf16_operands
+        forward, backward = max(forward, self._fp32_scratch), max(backward, at_the_widest_matmul)
         return PartBytes(kept, deferred, recomputed + forward, recomputed + backward + self._fp8_scratch)
 
-    def _largest_fp32_scratch(self, outline: Outline) -> float:
-        """Returns what one matmul takes on a CPU without bf16 instructions: its operands and its result in fp32."""
+    def _largest_matmul(self, outline: Outline) -> tuple[float, float]:
+        """Returns `_elements_of` for the linear that has the most."""
         linears = [module for module in _modules_of_layers(outline) if isinstance(module, Linear)]
-        return 4 * max((sum(self._elements_of(linear)) for linear in linears), default=0)
+        return max(map(self._elements_of, linears), key=sum, default=(0, 0))
 
     def _elements_of(self, linear: Linear) -> tuple[float, float]:
         """Returns this rank's elements of a linear's input and output together, and those of its weight."""
